@@ -1,0 +1,79 @@
+//! `min` and `max`. State: the value. NaN is above every number.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, PrimitiveArray, downcast_primitive_array};
+use arrow::compute;
+use arrow::datatypes::DataType;
+use datafusion::error::Result;
+
+use super::domain::{Domain, Kept, keep, kept_key, with_domain};
+use super::{Aggregator, Rows};
+
+pub fn aggregator<const MAX: bool>(data_type: &DataType) -> Result<Box<dyn Aggregator>> {
+    Ok(with_domain!(data_type, domain => Box::new(Extreme::<_, MAX> { domain, best: Vec::new(), heap_bytes: 0 })))
+}
+
+struct Extreme<D: Domain, const MAX: bool> {
+    domain: D,
+    best: Vec<Kept<D>>,
+    heap_bytes: usize,
+}
+
+impl<D: Domain, const MAX: bool> Extreme<D, MAX> {
+    fn offer(&mut self, values: &ArrayRef, rows: &Rows) -> Result<()> {
+        let column = self.domain.read(std::slice::from_ref(values))?;
+        let (best, heap_bytes) = (&mut self.best[..], &mut self.heap_bytes);
+        rows.non_null(values).for_each(|row, group| {
+            let (key, best) = (D::key(&column, row), &mut best[group]);
+            if kept_key::<D>(best).is_none_or(|best| if MAX { key > best } else { key < best }) {
+                keep::<D>(best, Some(key), heap_bytes);
+            }
+        });
+        Ok(())
+    }
+}
+
+/// The array's least or greatest value, where one of Arrow's vectorised kernels can find it.
+fn reduced(values: &ArrayRef, max: bool) -> Option<ArrayRef> {
+    fn reduce<T: arrow::array::ArrowNumericType>(values: &PrimitiveArray<T>, max: bool) -> Option<ArrayRef> {
+        let best = if max { compute::max(values) } else { compute::min(values) };
+        Some(Arc::new(PrimitiveArray::<T>::from_iter([best]).with_data_type(arrow::array::Array::data_type(values).clone())))
+    }
+    // The kernels put a NaN with its sign bit set below every number.
+    let has_nan = |values: &arrow::array::Float64Array| values.values().iter().fold(false, |any, value| any | value.is_nan());
+    if values.data_type().is_floating() && arrow::array::AsArray::as_primitive_opt(values).is_none_or(has_nan) {
+        return None;
+    }
+    downcast_primitive_array!(values => reduce(values, max), _ => None)
+}
+
+impl<D: Domain, const MAX: bool> Aggregator for Extreme<D, MAX> {
+    fn resize(&mut self, groups: usize) {
+        self.best.resize(groups, None);
+    }
+
+    fn update(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
+        let values = &arguments[0];
+        match rows.non_null(values).is_whole(values).then(|| reduced(values, MAX)).flatten() {
+            Some(best) => self.offer(&best, &Rows::ungrouped(1)),
+            None => self.offer(values, rows),
+        }
+    }
+
+    fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()> {
+        self.offer(&states[0], rows)
+    }
+
+    fn state(&mut self) -> Result<Vec<ArrayRef>> {
+        self.domain.write(self.best.iter().map(kept_key::<D>))
+    }
+
+    fn finish(&self, states: &[ArrayRef]) -> Result<ArrayRef> {
+        Ok(Arc::clone(&states[0]))
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Kept<D>>() * self.best.capacity() + self.heap_bytes
+    }
+}

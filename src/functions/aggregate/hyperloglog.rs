@@ -1,0 +1,145 @@
+//! `approx_distinct`: HyperLogLog with 2^14 registers, a standard error of 0.81%.
+//!
+//! A hash's top 14 bits choose a register, and its *rank* is one more than the leading zeros of the
+//! other 50. State: up to 2,048 *entries* (the hash's top 26 bits, then its rank in 6), as sorted
+//! little-endian `u32`s; beyond that, 16,384 bytes holding each register's highest rank.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, LargeBinaryBuilder, UInt64Array};
+use datafusion::error::Result;
+use hashbrown::HashSet;
+
+use super::{Aggregator, Rows};
+use crate::arrays::stable_hashes;
+
+const INDEX_BITS: u32 = 14;
+const REGISTERS: usize = 1 << INDEX_BITS;
+const MAX_RANK: usize = 64 - INDEX_BITS as usize + 1;
+const RANK_MASK: u32 = 63;
+const MAX_ENTRIES: usize = 2048;
+/// What an entry costs in a half-full hash set.
+const ENTRY_BYTES: usize = 10;
+
+enum Sketch {
+    Entries(HashSet<u32>),
+    Registers(Box<[u8; REGISTERS]>),
+}
+
+#[inline]
+fn entry_of(hash: u64) -> u32 {
+    let rank = ((hash << INDEX_BITS) | (1 << (INDEX_BITS - 1))).leading_zeros() + 1;
+    ((hash >> 32) as u32 & !RANK_MASK) | rank
+}
+
+#[inline]
+fn raise(registers: &mut [u8; REGISTERS], entry: u32) {
+    let register = &mut registers[(entry >> (32 - INDEX_BITS)) as usize];
+    *register = (*register).max((entry & RANK_MASK) as u8);
+}
+
+impl Sketch {
+    #[inline]
+    fn add(&mut self, entry: u32, bytes: &mut usize) {
+        match self {
+            Self::Registers(registers) => raise(registers, entry),
+            Self::Entries(entries) => {
+                *bytes += ENTRY_BYTES * usize::from(entries.insert(entry));
+                if entries.len() > MAX_ENTRIES {
+                    self.densify(bytes);
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn densify(&mut self, bytes: &mut usize) {
+        if let Self::Entries(entries) = self {
+            let mut registers = Box::new([0; REGISTERS]);
+            entries.iter().for_each(|&entry| raise(&mut registers, entry));
+            *bytes = *bytes + REGISTERS - ENTRY_BYTES * entries.len();
+            *self = Self::Registers(registers);
+        }
+    }
+}
+
+/// Ertl's improved estimator (arXiv:1702.01284), which needs no bias tables.
+fn estimate(registers: &[u8]) -> u64 {
+    // Four tallies, so that runs of equal ranks don't wait on one counter.
+    let mut tallies = [[0u32; 64]; 4];
+    for ranks in registers.as_chunks::<4>().0 {
+        (0..4).for_each(|lane| tallies[lane][usize::from(ranks[lane]) & RANK_MASK as usize] += 1);
+    }
+    let with_rank = |rank: usize| f64::from(tallies.iter().map(|tally| tally[rank]).sum::<u32>());
+    let m = REGISTERS as f64;
+    // The correction for saturated registers is left out: it matters only near 2^64 values.
+    let occupied = (1..=MAX_RANK).rev().fold(0.0, |sum, rank| 0.5 * (sum + with_rank(rank)));
+    let empty_share = with_rank(0) / m;
+    let powers = std::iter::successors(Some((empty_share * empty_share, 1.0)), |(power, weight)| Some((power * power, weight * 2.0)));
+    let sigma = empty_share + powers.take(64).map(|(power, weight)| power * weight).sum::<f64>();
+    (m * m / (2.0 * std::f64::consts::LN_2) / (occupied + m * sigma)).round() as u64
+}
+
+#[derive(Default)]
+pub struct HyperLogLog {
+    sketches: Vec<Sketch>,
+    heap_bytes: usize,
+}
+
+impl Aggregator for HyperLogLog {
+    fn resize(&mut self, groups: usize) {
+        self.sketches.resize_with(groups, || Sketch::Entries(HashSet::new()));
+    }
+
+    fn update(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
+        let hashes = stable_hashes(&arguments[..1])?;
+        rows.non_null(&arguments[0]).for_each(|row, group| self.sketches[group].add(entry_of(hashes[row]), &mut self.heap_bytes));
+        Ok(())
+    }
+
+    fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()> {
+        let states = states[0].as_binary::<i64>();
+        rows.for_each(|row, group| {
+            let (state, sketch) = (states.value(row), &mut self.sketches[group]);
+            if state.len() < REGISTERS {
+                return state.as_chunks().0.iter().for_each(|entry| sketch.add(u32::from_le_bytes(*entry), &mut self.heap_bytes));
+            }
+            sketch.densify(&mut self.heap_bytes);
+            if let Sketch::Registers(registers) = sketch {
+                registers.iter_mut().zip(state).for_each(|(register, rank)| *register = (*register).max(*rank));
+            }
+        });
+        Ok(())
+    }
+
+    fn state(&mut self) -> Result<Vec<ArrayRef>> {
+        let mut states = LargeBinaryBuilder::with_capacity(self.sketches.len(), self.heap_bytes);
+        for sketch in &self.sketches {
+            match sketch {
+                Sketch::Registers(registers) => states.append_value(&registers[..]),
+                Sketch::Entries(entries) => {
+                    let mut entries: Vec<u32> = entries.iter().copied().collect();
+                    entries.sort_unstable();
+                    states.append_value(entries.into_iter().map(u32::to_le_bytes).collect::<Vec<_>>().as_flattened());
+                }
+            }
+        }
+        Ok(vec![Arc::new(states.finish())])
+    }
+
+    fn finish(&self, states: &[ArrayRef]) -> Result<ArrayRef> {
+        let count = |state: &[u8]| if state.len() < REGISTERS { state.len() as u64 / 4 } else { estimate(state) };
+        Ok(Arc::new(UInt64Array::from_iter_values(states[0].as_binary::<i64>().iter().map(|state| state.map_or(0, count)))))
+    }
+
+    fn result(&mut self) -> Result<ArrayRef> {
+        Ok(Arc::new(UInt64Array::from_iter_values(self.sketches.iter().map(|sketch| match sketch {
+            Sketch::Entries(entries) => entries.len() as u64,
+            Sketch::Registers(registers) => estimate(&registers[..]),
+        }))))
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Sketch>() * self.sketches.capacity() + self.heap_bytes
+    }
+}

@@ -1,0 +1,34 @@
+//! SQL functions whose meaning Runfold defines: aggregates with stored states, and `time_bucket`.
+
+pub mod aggregate;
+mod checked;
+mod float_key;
+mod time_bucket;
+mod timestamp;
+mod zone;
+
+use std::sync::Arc;
+
+pub use checked::checked_arithmetic;
+use datafusion::config::ConfigOptions;
+use datafusion::error::Result;
+use datafusion::execution::FunctionRegistry;
+pub use float_key::float_key;
+pub use timestamp::{cast_rounding_time, needs_rounding, timestamp_cast};
+
+/// The zone of sessions that set none, and of every stored `TIMESTAMPTZ` column.
+pub const UTC: &str = "UTC";
+
+/// The session's time zone.
+pub fn session_zone(options: &ConfigOptions) -> &str {
+    options.execution.time_zone.as_deref().unwrap_or(UTC)
+}
+
+/// Adds Runfold's functions, replacing DataFusion's of the same names.
+pub fn register(registry: &mut dyn FunctionRegistry, options: &ConfigOptions) -> Result<()> {
+    for function in aggregate::all() {
+        registry.register_udaf(Arc::new(function))?;
+    }
+    registry.register_udf(Arc::new(time_bucket::TimeBucket::new(options).into()))?;
+    Ok(())
+}

@@ -1,0 +1,205 @@
+//! Writing parts or runs of any number of segments into shared files.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::compute::concat_batches;
+use arrow::datatypes::{Float32Type, Float64Type, SchemaRef};
+use datafusion::execution::memory_pool::MemoryReservation;
+use itertools::Itertools;
+use parquet::arrow::ArrowWriter;
+use parquet::file::metadata::KeyValue;
+use tokio::task::JoinHandle;
+use uuid::Uuid;
+
+use super::{Block, CHECKSUM_SPAN, CHECKSUMS_KEY, DataFile, FORMAT_KEY, FileInfo, Files, NANS_KEY, encoding};
+use crate::arrays::{batch_bytes, compact_batch, retype_batch};
+use crate::catalog::Id;
+use crate::error::Result;
+use crate::storage::layout::FORMAT_VERSION;
+use crate::storage::{Body, Piece, Pieces};
+
+/// Parquet numbers a file's row groups in 16 bits, and a long footer is slow to open.
+const MAX_BLOCKS_PER_FILE: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    Parts,
+    Runs,
+}
+
+impl Content {
+    /// The most rows and bytes in a block. Runs are read a block at a time, many runs at once.
+    fn block_limits(self) -> (usize, usize) {
+        match self {
+            Self::Parts => (1 << 17, 16 << 20),
+            Self::Runs => (1 << 13, 1 << 20),
+        }
+    }
+}
+
+/// A piece being written.
+#[derive(Default)]
+struct Draft {
+    waiting: Vec<RecordBatch>,
+    waiting_rows: usize,
+    waiting_bytes: usize,
+    /// Indexes into the writer's files, and row groups.
+    blocks: Vec<(usize, usize)>,
+    rows: u64,
+    bytes: u64,
+}
+
+struct OpenFile {
+    id: Uuid,
+    parquet: ArrowWriter<Vec<u8>>,
+    nans: Vec<String>,
+}
+
+/// Files written so far are deleted unless the pieces from [`Self::finish`] are committed.
+pub struct PieceWriter {
+    files: Arc<Files>,
+    content: Content,
+    schema: SchemaRef,
+    drafts: BTreeMap<u16, Draft>,
+    sealed: Vec<(u16, Draft)>,
+    open: Option<OpenFile>,
+    written: Vec<Arc<DataFile>>,
+    /// The previous file goes to the store while the next is encoded.
+    upload: Option<JoinHandle<Result<()>>>,
+    memory: MemoryReservation,
+}
+
+impl PieceWriter {
+    pub fn new(files: &Arc<Files>, content: Content, schema: &SchemaRef) -> Self {
+        Self {
+            files: Arc::clone(files),
+            content,
+            schema: encoding::file_schema(schema),
+            drafts: BTreeMap::new(),
+            sealed: Vec::new(),
+            open: None,
+            written: Vec::new(),
+            upload: None,
+            memory: files.memory().reserve("Runfold file writer"),
+        }
+    }
+
+    /// Adds rows to the segment's current piece.
+    pub async fn write(&mut self, segment: u16, batch: &RecordBatch) -> Result<()> {
+        let budget = self.files.memory().writer_bytes();
+        let (max_rows, max_bytes) = self.content.block_limits();
+        let (batch, max_bytes) = (retype_batch(batch, &self.schema)?, max_bytes.min(budget));
+        let (row_bytes, mut start) = (batch_bytes(&batch).div_ceil(batch.num_rows().max(1)).max(1), 0);
+        while start < batch.num_rows() {
+            let draft = self.drafts.entry(segment).or_default();
+            let rows = (batch.num_rows() - start).min(max_rows - draft.waiting_rows).min((max_bytes - draft.waiting_bytes).div_ceil(row_bytes));
+            draft.waiting.push(batch.slice(start, rows));
+            (draft.waiting_rows, draft.waiting_bytes, start) = (draft.waiting_rows + rows, draft.waiting_bytes + rows * row_bytes, start + rows);
+            if draft.waiting_rows >= max_rows || draft.waiting_bytes >= max_bytes {
+                self.write_block(segment).await?;
+            }
+        }
+        while self.waiting_bytes() > budget
+            && let Some((&fullest, _)) = self.drafts.iter().max_by_key(|(_, draft)| draft.waiting_bytes)
+        {
+            self.write_block(fullest).await?;
+        }
+        Ok(self.memory.try_resize(self.waiting_bytes() + self.open.as_ref().map_or(0, |open| open.parquet.bytes_written()))?)
+    }
+
+    fn waiting_bytes(&self) -> usize {
+        self.drafts.values().map(|draft| draft.waiting_bytes).sum()
+    }
+
+    /// Ends the segment's current piece. Its next rows start another.
+    pub async fn seal(&mut self, segment: u16) -> Result<()> {
+        self.write_block(segment).await?;
+        self.sealed.extend(self.drafts.remove_entry(&segment));
+        Ok(())
+    }
+
+    /// The pieces, all durable.
+    pub async fn finish(mut self) -> Result<Pieces> {
+        while let Some(&segment) = self.drafts.keys().next() {
+            self.seal(segment).await?;
+        }
+        self.close_file().await?;
+        self.await_upload().await?;
+        let piece = |(segment, draft): &(u16, Draft)| {
+            let blocks = draft.blocks.iter().map(|&(file, row_group)| Block { file: Arc::clone(&self.written[file]), row_group }).collect();
+            Arc::new(Piece { id: Id::random(), segment: *segment, rows: draft.rows, bytes: draft.bytes, body: Body::Stored(blocks) })
+        };
+        Ok(self.sealed.iter().map(piece).collect())
+    }
+
+    async fn write_block(&mut self, segment: u16) -> Result<()> {
+        let Some(draft) = self.drafts.get_mut(&segment).filter(|draft| draft.waiting_rows > 0) else { return Ok(()) };
+        let mut batches = std::mem::take(&mut draft.waiting);
+        if self.content == Content::Runs || batches[0].num_rows() < 1024 {
+            batches = vec![concat_batches(&self.schema, &batches)?];
+        }
+        let open = match &mut self.open {
+            Some(open) => open,
+            closed => {
+                let parquet = ArrowWriter::try_new(Vec::new(), Arc::clone(&self.schema), Some(encoding::properties(&batches[0])?))?;
+                closed.insert(OpenFile { id: Uuid::new_v4(), parquet, nans: Vec::new() })
+            }
+        };
+        let (row_group, bytes_before) = (open.parquet.flushed_row_groups().len(), open.parquet.bytes_written());
+        batches.iter().try_for_each(|batch| open.parquet.write(batch))?;
+        open.parquet.flush()?;
+        let with_nan = (0..self.schema.fields().len()).filter(|&column| batches.iter().any(|batch| has_nan(batch.column(column))));
+        open.nans.extend(with_nan.map(|column| format!("{row_group}:{column}")));
+        if self.content == Content::Runs {
+            // A new run is about to be read, by queries or by a merge.
+            for (column, values) in compact_batch(&batches[0])?.columns().iter().enumerate() {
+                self.files.remember((open.id, row_group, column), values);
+            }
+        }
+        draft.blocks.push((self.written.len(), row_group));
+        draft.rows += std::mem::take(&mut draft.waiting_rows) as u64;
+        draft.bytes += (open.parquet.bytes_written() - bytes_before) as u64;
+        draft.waiting_bytes = 0;
+        if open.parquet.bytes_written() >= self.files.memory().writer_bytes() || row_group + 1 == MAX_BLOCKS_PER_FILE {
+            self.close_file().await?;
+        }
+        // Encoding is long work, and queries share these threads.
+        tokio::task::yield_now().await;
+        Ok(())
+    }
+
+    async fn close_file(&mut self) -> Result<()> {
+        let Some(OpenFile { id, mut parquet, nans }) = self.open.take() else { return Ok(()) };
+        parquet.sync().map_err(parquet::errors::ParquetError::from)?;
+        let footer_start = parquet.inner().len();
+        let checksums = parquet.inner().chunks(CHECKSUM_SPAN).flat_map(|span| crc32fast::hash(span).to_le_bytes()).collect_vec();
+        for (key, value) in [(FORMAT_KEY, FORMAT_VERSION.to_string()), (CHECKSUMS_KEY, hex::encode(checksums)), (NANS_KEY, nans.join(" "))] {
+            parquet.append_key_value_metadata(KeyValue::new(key.to_owned(), value));
+        }
+        let mut bytes = parquet.into_inner()?;
+        if self.files.store().is_memory() {
+            bytes.shrink_to_fit();
+        }
+        let footer_checksum = crc32fast::hash(&bytes[footer_start..]);
+        self.await_upload().await?;
+        let file = self.files.handle(FileInfo { id, size: bytes.len() as u64, footer_start: footer_start as u64, footer_checksum });
+        self.written.push(Arc::clone(&file));
+        // The task outlives a cancelled statement and holds the file, which is then deleted after it exists.
+        self.upload = Some(tokio::spawn(async move { file.files.store().put(&file.name(), bytes.into()).await }));
+        Ok(())
+    }
+
+    async fn await_upload(&mut self) -> Result<()> {
+        match self.upload.take() {
+            Some(upload) => upload.await?,
+            None => Ok(()),
+        }
+    }
+}
+
+fn has_nan(column: &ArrayRef) -> bool {
+    let doubles = column.as_primitive_opt::<Float64Type>().is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()));
+    doubles || column.as_primitive_opt::<Float32Type>().is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()))
+}

@@ -1,0 +1,200 @@
+//! Durable changes to a local folder. object_store's own local store never syncs.
+//!
+//! Every change goes through [`Folder::call`], which owns two rules: nothing is changed without the
+//! writer's lock, and nothing at all after a failed sync, since the kernel may have dropped the bytes.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::layout::UNFINISHED;
+use crate::error::{Error, ErrorKind, Result};
+
+/// A kind of change to the local disk.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DiskCall {
+    Create,
+    Write,
+    Truncate,
+    Rename,
+    Remove,
+    Sync,
+}
+
+/// Stands between Runfold and the disk, so that tests can fail calls and track what was synced.
+#[doc(hidden)]
+pub type DiskHook = Arc<dyn Fn(DiskCall, &Path, &mut dyn FnMut() -> io::Result<()>) -> io::Result<()> + Send + Sync>;
+
+pub struct Folder {
+    root: PathBuf,
+    hook: Option<DiskHook>,
+    /// A call in flight holds a copy, so the lock outlasts every change made under it.
+    lock: Mutex<Option<Arc<File>>>,
+    failed_sync: OnceLock<Error>,
+}
+
+/// A file open for writing.
+pub struct OpenFile {
+    file: File,
+    path: PathBuf,
+}
+
+fn failure(path: &Path, error: io::Error) -> Error {
+    Error::new(ErrorKind::Storage, format!("{}: {error}", path.display()))
+}
+
+impl Folder {
+    pub fn new(root: PathBuf, hook: Option<DiskHook>) -> Self {
+        Self { root, hook, lock: Mutex::new(None), failed_sync: OnceLock::new() }
+    }
+
+    pub fn failed_sync(&self) -> Option<&Error> {
+        self.failed_sync.get()
+    }
+
+    /// Becomes the folder's writer, creating it if need be. Returns false if it has one.
+    pub fn try_lock(&self) -> Result<bool> {
+        let missing: Vec<&Path> = self.root.ancestors().take_while(|folder| !folder.exists()).collect();
+        fs::create_dir_all(&self.root).map_err(|error| failure(&self.root, error))?;
+        let handle = File::open(&self.root).map_err(|error| failure(&self.root, error))?;
+        match handle.try_lock() {
+            Ok(()) => *self.lock.lock() = Some(Arc::new(handle)),
+            Err(TryLockError::WouldBlock) => return Ok(false),
+            Err(TryLockError::Error(error)) => return Err(failure(&self.root, error)),
+        }
+        missing.into_iter().try_for_each(|created| self.sync_parent(created))?;
+        Ok(true)
+    }
+
+    pub fn unlock(&self) {
+        self.lock.lock().take();
+    }
+
+    fn call<T>(&self, call: DiskCall, path: &Path, mut run: impl FnMut() -> io::Result<T>) -> Result<T> {
+        let _lock = self.lock.lock().clone().ok_or_else(|| Error::new(ErrorKind::Closed, "the database is closed"))?;
+        if let Some(error) = self.failed_sync() {
+            return Err(error.clone());
+        }
+        let outcome = match &self.hook {
+            None => run(),
+            Some(hook) => {
+                let mut value = Err(io::ErrorKind::Interrupted.into());
+                hook(call, path, &mut || run().map(|made| value = Ok(made))).and(value)
+            }
+        };
+        outcome.map_err(|error| match call {
+            DiskCall::Sync => {
+                let message = format!("syncing {} failed ({error}); no more writes are taken until the database is reopened", path.display());
+                self.failed_sync.get_or_init(|| Error::new(ErrorKind::Closed, message)).clone()
+            }
+            _ => failure(path, error),
+        })
+    }
+
+    fn sync_parent(&self, path: &Path) -> Result<()> {
+        path.parent().map_or(Ok(()), |parent| self.sync_path(parent))
+    }
+
+    fn sync_path(&self, path: &Path) -> Result<()> {
+        let handle = File::open(path).map_err(|error| failure(path, error))?;
+        self.call(DiskCall::Sync, path, || handle.sync_all())
+    }
+
+    /// Makes sure that a subfolder exists and that its entries are durable.
+    pub fn settle(&self, name: &str) -> Result<()> {
+        let path = self.root.join(name);
+        self.call(DiskCall::Create, &path, || fs::create_dir_all(&path))?;
+        self.sync_path(&path)
+    }
+
+    /// Opens a file, creating it durably if it is absent, and cuts it to `length`.
+    pub fn open(&self, name: &str, length: u64) -> Result<OpenFile> {
+        let file = self.create(self.root.join(name))?;
+        self.truncate(&file, length)?;
+        self.sync_parent(&file.path)?;
+        Ok(file)
+    }
+
+    fn create(&self, path: PathBuf) -> Result<OpenFile> {
+        let file = self.call(DiskCall::Create, &path, || File::options().write(true).create(true).truncate(false).open(&path))?;
+        Ok(OpenFile { file, path })
+    }
+
+    pub fn write(&self, to: &OpenFile, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.call(DiskCall::Write, &to.path, || to.file.write_all_at(bytes, offset))
+    }
+
+    /// Durable on return.
+    pub fn truncate(&self, file: &OpenFile, length: u64) -> Result<()> {
+        self.call(DiskCall::Truncate, &file.path, || file.file.set_len(length))?;
+        self.sync(file)
+    }
+
+    pub fn sync(&self, file: &OpenFile) -> Result<()> {
+        self.call(DiskCall::Sync, &file.path, || file.file.sync_data())
+    }
+
+    /// Writes a whole file, which appears complete or not at all. Durable on return.
+    pub fn put(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let (path, draft_name) = (self.root.join(name), format!("{name}{UNFINISHED}"));
+        let written = self.create(self.root.join(&draft_name)).and_then(|draft| {
+            self.write(&draft, 0, bytes)?;
+            self.truncate(&draft, bytes.len() as u64)?;
+            self.call(DiskCall::Rename, &path, || fs::rename(&draft.path, &path))
+        });
+        if written.is_err() {
+            // Gives back the space on a full disk. If this fails too, the next open sweeps the draft.
+            let _ = self.remove(&draft_name);
+        }
+        written.and_then(|()| self.sync_parent(&path))
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        let path = self.root.join(name);
+        self.call(DiskCall::Remove, &path, || absent_as_none(fs::remove_file(&path)).map(drop))
+    }
+
+    /// The entries of a subfolder, with their sizes. Empty if it does not exist.
+    pub fn list(&self, name: &str) -> Result<Vec<(String, u64)>> {
+        let path = self.root.join(name);
+        let list = || -> io::Result<_> {
+            let mut found = Vec::new();
+            for entry in absent_as_none(fs::read_dir(&path))?.into_iter().flatten() {
+                let entry = entry?;
+                let size = absent_as_none(entry.metadata())?.map(|metadata| metadata.len());
+                found.extend(size.map(|size| (Path::new(name).join(entry.file_name()).to_string_lossy().into_owned(), size)));
+            }
+            Ok(found)
+        };
+        list().map_err(|error| failure(&path, error))
+    }
+
+    /// Takes a reader's shared lock on a file. `None` if the file is gone.
+    pub fn share(&self, name: &str) -> Result<Option<File>> {
+        let path = self.root.join(name);
+        absent_as_none(File::open(&path).and_then(|file| file.lock_shared().map(|()| file))).map_err(|error| failure(&path, error))
+    }
+
+    /// Runs `action` while keeping readers off a file. Returns false instead if one holds it.
+    pub fn unless_shared(&self, name: &str, action: impl FnOnce() -> Result<()>) -> Result<bool> {
+        let path = self.root.join(name);
+        let file = File::open(&path).map_err(|error| failure(&path, error))?;
+        match file.try_lock() {
+            Ok(()) => action().map(|()| true),
+            Err(TryLockError::WouldBlock) => Ok(false),
+            Err(TryLockError::Error(error)) => Err(failure(&path, error)),
+        }
+    }
+}
+
+fn absent_as_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

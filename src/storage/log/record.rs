@@ -1,0 +1,98 @@
+//! One commit, or one manifest, as bytes.
+//!
+//! ```text
+//! JSON length u64 | batches length u64 | JSON | batches
+//! ```
+//!
+//! The JSON lists the actions. Each list of pieces with some in memory adds one Arrow IPC stream of
+//! their batches, so replay evaluates no expression.
+
+use std::sync::Arc;
+
+use arrow::ipc::MetadataVersion;
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
+use bytes::{Buf, BufMut};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::catalog::Id;
+use crate::error::{Error, Result};
+use crate::storage::file::FileInfo;
+use crate::storage::{Action, Block, Body, Files, Piece, Pieces};
+
+#[derive(Serialize, Deserialize)]
+struct Json {
+    actions: Vec<Action<Vec<PieceRecord>>>,
+    /// Replaced files that readers may still use, with when they were replaced, in Unix seconds.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    retired: Vec<(Uuid, u64)>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct PieceRecord {
+    id: Id,
+    segment: u16,
+    rows: u64,
+    bytes: u64,
+    /// Files and their row groups. Empty for a piece whose batch is in this record.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    stored: Vec<(FileInfo, Vec<usize>)>,
+}
+
+pub struct Record {
+    pub actions: Vec<Action>,
+    pub retired: Vec<(Uuid, u64)>,
+}
+
+pub fn encode(actions: &[Action], retired: Vec<(Uuid, u64)>) -> Result<Vec<u8>> {
+    let mut batches = Vec::new();
+    let actions = actions.iter().map(|action| action.map_pieces(|pieces| describe(pieces, &mut batches))).collect::<Result<_>>()?;
+    let json = serde_json::to_vec(&Json { actions, retired }).map_err(Error::internal)?;
+    let mut record = Vec::with_capacity(16 + json.len() + batches.len());
+    record.put_u64_le(json.len() as u64);
+    record.put_u64_le(batches.len() as u64);
+    record.put_slice(&json);
+    record.put_slice(&batches);
+    Ok(record)
+}
+
+fn describe(pieces: &Pieces, batches: &mut Vec<u8>) -> Result<Vec<PieceRecord>> {
+    let mut in_memory = pieces.iter().filter_map(|piece| piece.batch()).peekable();
+    if let Some(first) = in_memory.peek() {
+        let mut stream = StreamWriter::try_new_with_options(batches, first.schema_ref(), IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?)?;
+        in_memory.try_for_each(|batch| stream.write(batch))?;
+        stream.finish()?;
+    }
+    let record = |piece: &Arc<Piece>| {
+        let by_file = piece.blocks().iter().chunk_by(|block| block.file.info);
+        let stored = by_file.into_iter().map(|(file, blocks)| (file, blocks.map(|block| block.row_group).collect())).collect();
+        PieceRecord { id: piece.id, segment: piece.segment, rows: piece.rows, bytes: piece.bytes, stored }
+    };
+    Ok(pieces.iter().map(record).collect())
+}
+
+/// Takes one record off the front of `bytes`.
+pub fn decode(bytes: &mut &[u8], files: &Arc<Files>) -> Result<Record> {
+    let cut_short = || Error::internal("a record is cut short");
+    let lengths = [bytes.try_get_u64_le(), bytes.try_get_u64_le()].map(|length| length.map_or(usize::MAX, |length| length as usize));
+    let json = bytes.split_off(..lengths[0]).ok_or_else(cut_short)?;
+    let mut batches = bytes.split_off(..lengths[1]).ok_or_else(cut_short)?;
+    let Json { actions, retired } = serde_json::from_slice(json).map_err(Error::internal)?;
+    let mut restore = |records: &Vec<PieceRecord>| {
+        let has_batches = records.iter().any(|record| record.stored.is_empty());
+        let in_memory: Vec<_> = if has_batches { StreamReader::try_new(&mut batches, None)?.try_collect()? } else { Vec::new() };
+        let mut in_memory = in_memory.into_iter();
+        let piece = |record: &PieceRecord| {
+            let blocks = record.stored.iter().flat_map(|(info, row_groups)| {
+                let file = files.committed(*info);
+                row_groups.iter().map(move |&row_group| Block { file: Arc::clone(&file), row_group })
+            });
+            let body = if record.stored.is_empty() { Body::Memory(in_memory.next().ok_or_else(cut_short)?) } else { Body::Stored(blocks.collect()) };
+            Ok(Arc::new(Piece { id: record.id, segment: record.segment, rows: record.rows, bytes: record.bytes, body }))
+        };
+        records.iter().map(piece).collect()
+    };
+    Ok(Record { actions: actions.iter().map(|action| action.map_pieces(&mut restore)).collect::<Result<_>>()?, retired })
+}
