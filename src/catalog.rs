@@ -63,7 +63,9 @@ impl TableDef {
         if zone == UTC {
             return Arc::clone(&self.schema);
         }
-        let relabel = |field: &Arc<Field>| field.as_ref().clone().with_data_type(map_leaf_types(field.data_type(), &|leaf| in_zone(leaf, zone)));
+        let relabel = |field: &Arc<Field>| {
+            field.as_ref().clone().with_data_type(map_leaf_types(field.data_type(), &|leaf| in_zone(leaf, zone)))
+        };
         Arc::new(Schema::new(self.schema.fields().iter().map(relabel).collect::<Vec<_>>()))
     }
 }
@@ -79,7 +81,9 @@ fn in_zone(data_type: &DataType, zone: &str) -> DataType {
 pub fn stored_type(data_type: &DataType) -> DataType {
     map_leaf_types(data_type, &|leaf| match leaf {
         DataType::Utf8 | DataType::LargeUtf8 | DataType::Null => DataType::Utf8View,
-        DataType::Decimal32(precision, scale) | DataType::Decimal64(precision, scale) => DataType::Decimal128(*precision, *scale),
+        DataType::Decimal32(precision, scale) | DataType::Decimal64(precision, scale) => {
+            DataType::Decimal128(*precision, *scale)
+        }
         DataType::Dictionary(_, values) => stored_type(values),
         DataType::RunEndEncoded(_, values) => stored_type(values.data_type()),
         other => in_zone(other, UTC),
@@ -127,7 +131,8 @@ mod schema_as_ipc {
     use serde::{Deserialize, Deserializer, Serializer, de, ser};
 
     pub fn serialize<S: Serializer>(schema: &SchemaRef, serializer: S) -> Result<S::Ok, S::Error> {
-        let bytes = StreamWriter::try_new(Vec::new(), schema).and_then(StreamWriter::into_inner).map_err(ser::Error::custom)?;
+        let bytes =
+            StreamWriter::try_new(Vec::new(), schema).and_then(StreamWriter::into_inner).map_err(ser::Error::custom)?;
         serializer.serialize_str(&hex::encode(bytes))
     }
 

@@ -82,7 +82,9 @@ impl From<DataFusionError> for Error {
         }
         let root = error.find_root();
         match root {
-            DataFusionError::ResourcesExhausted(_) => Self::new(ErrorKind::Limit, format!("over the memory limit: {}", root.message())),
+            DataFusionError::ResourcesExhausted(_) => {
+                Self::new(ErrorKind::Limit, format!("over the memory limit: {}", root.message()))
+            }
             DataFusionError::IoError(_) | DataFusionError::ObjectStore(_) => Self::new(ErrorKind::Storage, root),
             DataFusionError::Internal(_) => Self::internal(root),
             DataFusionError::SQL(error, _) => (**error).clone().into(),
@@ -95,7 +97,9 @@ impl From<ParserError> for Error {
     fn from(error: ParserError) -> Self {
         match error {
             ParserError::RecursionLimitExceeded => Self::new(ErrorKind::Limit, "the statement is nested too deeply"),
-            ParserError::TokenizerError(message) | ParserError::ParserError(message) => Self::invalid(format!("syntax error: {message}")),
+            ParserError::TokenizerError(message) | ParserError::ParserError(message) => {
+                Self::invalid(format!("syntax error: {message}"))
+            }
         }
     }
 }

@@ -1,7 +1,59 @@
-#![allow(dead_code, unused_imports)]
+//! An embeddable analytics engine whose `GROUP BY` views are always current.
+//!
+//! ```
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let db = runfold::Database::in_memory().await?;
+//! db.sql("CREATE TABLE readings (device INT, temp DOUBLE)").await?;
+//! db.sql("CREATE VIEW by_device WITH (CONTINUOUS) AS SELECT device, avg(temp) FROM readings GROUP BY device").await?;
+//! db.sql("INSERT INTO readings VALUES (1, 20.0), (1, 22.0), (2, 30.0)").await?;
+//! assert_eq!(db.sql("SELECT * FROM by_device").await?.count().await?, 2);
+//! db.close().await?;
+//! # Ok(()) }
+//! ```
+//!
+//! Each insert is turned into partial aggregates, which are committed with its rows as sorted *runs*.
+//! A background task merges the runs, and a query re-aggregates those not yet merged. Start at
+//! [`Database`]. It needs a tokio runtime with timers enabled.
+//!
+//! Each module imports only those before it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `error`, `arrays`, `memory` | The error type, Arrow helpers, shares of the memory limit |
+//! | `functions` | Aggregates with their stored states; `time_bucket` |
+//! | `catalog` | Definitions, as plain data |
+//! | `dialect` | SQL text to logical plans |
+//! | `storage` | Files, log, manifests, snapshots, commits |
+//! | `exec`, `table`, `view` | Operators that read parts and runs; aggregation and merging |
+//! | `write` | The ingest operator, transactions, backfill |
+//! | `maintenance` | Compaction, checkpoints, garbage collection |
+//! | `provider` | Tables and views as DataFusion sees them |
+//! | `sql` | Carrying out statements |
+//! | `database` | The public API |
+
+#![warn(missing_docs)]
+#![forbid(unsafe_code)]
+
 mod arrays;
 mod catalog;
+mod database;
+mod dialect;
 mod error;
+mod exec;
 mod functions;
+mod maintenance;
 mod memory;
+mod provider;
+mod sql;
 mod storage;
+mod table;
+mod view;
+mod write;
+
+pub use {arrow, datafusion, object_store};
+
+pub use crate::database::{Append, Builder, CheckReport, Database, IntoBatches, Location, Session, Transaction};
+pub use crate::dialect::{MAX_SQL_BYTES, complete_statements};
+pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::sql::Outcome;
+pub use crate::storage::{Commit, DiskCall, DiskHook};

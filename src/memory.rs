@@ -12,7 +12,8 @@ pub const MIN_LIMIT: usize = 32 * MIB;
 
 /// Half of the machine's memory, or of the container's.
 pub fn default_limit() -> usize {
-    let system = System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
     let total = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
     usize::try_from(total / 2).unwrap_or(usize::MAX).max(MIN_LIMIT)
 }

@@ -32,12 +32,16 @@ fn combine(hashes: impl Iterator<Item = u64>, scratch: &mut Vec<u8>) -> u64 {
 fn column_hashes(array: &ArrayRef) -> Result<Vec<u64>, ArrowError> {
     let mut hashes: Vec<u64> = match array.data_type() {
         DataType::Null => vec![0; array.len()],
-        narrow if has_ordinals(narrow) => ordinals(&canonical_floats(array)?)?.iter().map(|value| xxh3_64(&value.to_le_bytes())).collect(),
+        narrow if has_ordinals(narrow) => {
+            ordinals(&canonical_floats(array)?)?.iter().map(|value| xxh3_64(&value.to_le_bytes())).collect()
+        }
         DataType::Utf8View => array.as_string_view().bytes_iter().map(xxh3_64).collect(),
         DataType::BinaryView => array.as_binary_view().bytes_iter().map(xxh3_64).collect(),
         DataType::Utf8 | DataType::LargeUtf8 => return column_hashes(&cast(array, &DataType::Utf8View)?),
         DataType::Binary | DataType::LargeBinary => return column_hashes(&cast(array, &DataType::BinaryView)?),
-        DataType::FixedSizeBinary(_) => array.as_fixed_size_binary().iter().map(|value| xxh3_64(value.unwrap_or_default())).collect(),
+        DataType::FixedSizeBinary(_) => {
+            array.as_fixed_size_binary().iter().map(|value| xxh3_64(value.unwrap_or_default())).collect()
+        }
         DataType::Dictionary(_, values) => return column_hashes(&cast(array, values)?),
         DataType::Struct(fields) if !fields.is_empty() => stable_hashes(array.as_struct().columns())?,
         DataType::LargeList(_) => {

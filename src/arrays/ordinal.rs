@@ -62,7 +62,11 @@ pub fn ordinals(array: &ArrayRef) -> Result<ScalarBuffer<i64>, ArrowError> {
 }
 
 /// The inverse of [`ordinals`].
-pub fn from_ordinals(values: Vec<i64>, nulls: Option<NullBuffer>, data_type: &DataType) -> Result<ArrayRef, ArrowError> {
+pub fn from_ordinals(
+    values: Vec<i64>,
+    nulls: Option<NullBuffer>,
+    data_type: &DataType,
+) -> Result<ArrayRef, ArrowError> {
     let ordinals = PrimitiveArray::<Int64Type>::new(values.into(), nulls);
     match data_type {
         DataType::Boolean => Ok(Arc::new(BooleanArray::from_unary(&ordinals, |value| value != 0))),
@@ -79,14 +83,19 @@ fn underlying_integer(data_type: &DataType) -> DataType {
 
 /// Whether the type is, or contains, a float.
 pub fn has_floats(data_type: &DataType) -> bool {
-    super::map_leaf_types(data_type, &|leaf| if leaf.is_floating() { DataType::Null } else { leaf.clone() }) != *data_type
+    super::map_leaf_types(data_type, &|leaf| if leaf.is_floating() { DataType::Null } else { leaf.clone() })
+        != *data_type
 }
 
 /// Makes floats that SQL calls equal have equal bits: one zero and one NaN.
 pub fn canonical_floats(array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     macro_rules! canonical {
         ($arrow:ty, $nan:expr, $zero:expr) => {
-            Arc::new(array.as_primitive::<$arrow>().unary::<_, $arrow>(|value| if value.is_nan() { $nan } else { value + $zero }))
+            Arc::new(
+                array
+                    .as_primitive::<$arrow>()
+                    .unary::<_, $arrow>(|value| if value.is_nan() { $nan } else { value + $zero }),
+            )
         };
     }
     Ok(match array.data_type() {
@@ -95,7 +104,8 @@ pub fn canonical_floats(array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
         DataType::Float64 => canonical!(Float64Type, f64::NAN, 0.0),
         nested if has_floats(nested) => {
             let data = array.to_data();
-            let children = data.child_data().iter().map(|child| Ok(canonical_floats(&make_array(child.clone()))?.to_data()));
+            let children =
+                data.child_data().iter().map(|child| Ok(canonical_floats(&make_array(child.clone()))?.to_data()));
             let children = children.collect::<Result<_, ArrowError>>()?;
             make_array(data.into_builder().child_data(children).build()?)
         }

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayData, ArrayRef, AsArray, MutableArrayData, RecordBatch, RecordBatchOptions, make_array};
+use arrow::array::{
+    Array, ArrayData, ArrayRef, AsArray, MutableArrayData, RecordBatch, RecordBatchOptions, make_array,
+};
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use arrow::error::ArrowError;
 
 /// The type with `map` applied to every type in it that is not a list, struct or map.
 pub fn map_leaf_types(data_type: &DataType, map: &dyn Fn(&DataType) -> DataType) -> DataType {
-    let field = |field: &FieldRef| Arc::new(field.as_ref().clone().with_data_type(map_leaf_types(field.data_type(), map)));
+    let field =
+        |field: &FieldRef| Arc::new(field.as_ref().clone().with_data_type(map_leaf_types(field.data_type(), map)));
     match data_type {
         DataType::List(item) => DataType::List(field(item)),
         DataType::LargeList(item) => DataType::LargeList(field(item)),
@@ -26,11 +29,15 @@ pub fn retype(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
             return Ok(data);
         }
         let fields = match to {
-            DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) | DataType::Map(item, _) => std::slice::from_ref(item),
+            DataType::List(item)
+            | DataType::LargeList(item)
+            | DataType::FixedSizeList(item, _)
+            | DataType::Map(item, _) => std::slice::from_ref(item),
             DataType::Struct(fields) => fields,
             _ => &[],
         };
-        let children = data.child_data().iter().zip(fields).map(|(child, field)| relabel(child.clone(), field.data_type()));
+        let children =
+            data.child_data().iter().zip(fields).map(|(child, field)| relabel(child.clone(), field.data_type()));
         let children = children.collect::<Result<_, _>>()?;
         data.into_builder().data_type(to.clone()).child_data(children).align_buffers(true).build()
     }
@@ -48,7 +55,11 @@ pub fn retype_batch(batch: &RecordBatch, to: &SchemaRef) -> Result<RecordBatch, 
 
 /// A batch that keeps its row count even with no columns.
 pub fn batch_of(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch, ArrowError> {
-    RecordBatch::try_new_with_options(Arc::clone(schema), columns, &RecordBatchOptions::new().with_row_count(Some(rows)))
+    RecordBatch::try_new_with_options(
+        Arc::clone(schema),
+        columns,
+        &RecordBatchOptions::new().with_row_count(Some(rows)),
+    )
 }
 
 /// A copy that shares no buffer with a larger array, for keeping or for writing out.

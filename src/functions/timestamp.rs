@@ -6,10 +6,14 @@ use arrow::array::timezone::Tz;
 use arrow::array::{ArrayRef, AsArray, TimestampMicrosecondArray};
 use arrow::compute::kernels::cast_utils::string_to_datetime;
 use arrow::compute::{CastOptions, cast, cast_with_options};
-use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType};
+use arrow::datatypes::{
+    DataType, Field, FieldRef, Float64Type, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType,
+};
 use arrow::error::ArrowError;
 use datafusion::error::Result;
-use datafusion::logical_expr::{ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+};
 
 use super::UTC;
 
@@ -28,17 +32,26 @@ pub fn cast_rounding_time(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, A
     };
     let micros: TimestampMicrosecondArray = match array.data_type() {
         DataType::Timestamp(_, source_zone) => {
-            let rounded = array.as_primitive::<TimestampNanosecondType>().unary::<_, TimestampMicrosecondType>(round_nanoseconds);
+            let rounded =
+                array.as_primitive::<TimestampNanosecondType>().unary::<_, TimestampMicrosecondType>(round_nanoseconds);
             return cast_with_options(&rounded.with_timezone_opt(source_zone.clone()), to, &strict);
         }
         text if text.is_string() => {
             let zone: Tz = zone.as_deref().unwrap_or(UTC).parse()?;
-            let parse = |text| string_to_datetime(&zone, text).map(|time| time.timestamp() * 1_000_000 + round_nanoseconds(time.timestamp_subsec_nanos().into()));
-            cast(array, &DataType::Utf8View)?.as_string_view().iter().map(|text| text.map(parse).transpose()).collect::<Result<_, _>>()?
+            let parse = |text| {
+                string_to_datetime(&zone, text)
+                    .map(|time| time.timestamp() * 1_000_000 + round_nanoseconds(time.timestamp_subsec_nanos().into()))
+            };
+            cast(array, &DataType::Utf8View)?
+                .as_string_view()
+                .iter()
+                .map(|text| text.map(parse).transpose())
+                .collect::<Result<_, _>>()?
         }
         _ => cast(array, &DataType::Float64)?.as_primitive::<Float64Type>().try_unary(|seconds| {
             let whole = (seconds.abs() < 9e12).then_some(seconds.trunc() as i64);
-            let whole = whole.ok_or_else(|| ArrowError::CastError(format!("{seconds} seconds is out of range for a timestamp")))?;
+            let whole = whole
+                .ok_or_else(|| ArrowError::CastError(format!("{seconds} seconds is out of range for a timestamp")))?;
             Ok::<_, ArrowError>(whole * 1_000_000 + (seconds.fract() * 1e6).round() as i64)
         })?,
     };

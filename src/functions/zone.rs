@@ -18,7 +18,11 @@ impl Zone {
         if time.year() > LAST_LISTED_YEAR {
             // The rules go by weekday and date, so a listed year with the same calendar stands in.
             let calendar = |year| NaiveDate::from_ymd_opt(year, 1, 1).map(|day| (day.weekday(), day.leap_year()));
-            time = time.with_year((LAST_LISTED_YEAR - 27..=LAST_LISTED_YEAR).rev().find(|&year| calendar(year) == calendar(time.year()))?)?;
+            time = time.with_year(
+                (LAST_LISTED_YEAR - 27..=LAST_LISTED_YEAR)
+                    .rev()
+                    .find(|&year| calendar(year) == calendar(time.year()))?,
+            )?;
         }
         Some(self.0.offset_from_utc_datetime(&time).fix().local_minus_utc().into())
     }

@@ -28,6 +28,8 @@ pub enum Action<P = Pieces> {
         view: Id,
         replacing: Option<Id>,
     },
+    /// Removes a view unless it has been published.
+    DetachView(Id),
     Drop(Id),
     Append(Append<P>),
     /// Notes a producer's latest sequence number.
@@ -61,26 +63,37 @@ impl<P> Action<P> {
     pub(super) fn map_pieces<Q>(&self, mut convert: impl FnMut(&P) -> Result<Q>) -> Result<Action<Q>> {
         Ok(match self {
             Self::CreateTable(def) => Action::CreateTable(Arc::clone(def)),
-            Self::CreatePlainView { def, replacing } => Action::CreatePlainView { def: Arc::clone(def), replacing: *replacing },
-            Self::AttachView { def, expected_rows } => Action::AttachView { def: Arc::clone(def), expected_rows: *expected_rows },
+            Self::CreatePlainView { def, replacing } => {
+                Action::CreatePlainView { def: Arc::clone(def), replacing: *replacing }
+            }
+            Self::AttachView { def, expected_rows } => {
+                Action::AttachView { def: Arc::clone(def), expected_rows: *expected_rows }
+            }
             Self::PublishView { view, replacing } => Action::PublishView { view: *view, replacing: *replacing },
+            Self::DetachView(id) => Action::DetachView(*id),
             Self::Drop(id) => Action::Drop(*id),
             Self::Append(Append { table, parts, runs }) => Action::Append(Append {
                 table: *table,
                 parts: convert(parts)?,
                 runs: runs.iter().map(|(view, runs)| Ok((*view, convert(runs)?))).collect::<Result<_>>()?,
             }),
-            Self::Sequence { table, writer, number } => Action::Sequence { table: *table, writer: writer.clone(), number: *number },
-            Self::Replace { relation, removed, added } => Action::Replace { relation: *relation, removed: removed.clone(), added: convert(added)? },
+            Self::Sequence { table, writer, number } => {
+                Action::Sequence { table: *table, writer: writer.clone(), number: *number }
+            }
+            Self::Replace { relation, removed, added } => {
+                Action::Replace { relation: *relation, removed: removed.clone(), added: convert(added)? }
+            }
             Self::Fence(commit) => Action::Fence(*commit),
             Self::Close => Action::Close,
         })
     }
 
     /// The lists of pieces that this action adds, each with its table or view.
-    pub(super) fn additions(&self) -> Vec<(Id, &P)> {
+    pub fn additions(&self) -> Vec<(Id, &P)> {
         match self {
-            Self::Append(append) => append.runs.iter().map(|(view, runs)| (*view, runs)).chain([(append.table, &append.parts)]).collect(),
+            Self::Append(append) => {
+                append.runs.iter().map(|(view, runs)| (*view, runs)).chain([(append.table, &append.parts)]).collect()
+            }
             Self::Replace { relation, added, .. } => vec![(*relation, added)],
             _ => Vec::new(),
         }

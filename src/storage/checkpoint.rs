@@ -18,7 +18,11 @@ impl Storage {
         let covered = outcome.clone().unwrap_or_default();
         self.tail_memory.shrink(covered.bytes);
         self.tail.send_modify(|tail| {
-            *tail = Tail { commits: tail.commits - covered.commits, bytes: tail.bytes - covered.bytes, failure: outcome.clone().err() };
+            *tail = Tail {
+                commits: tail.commits - covered.commits,
+                bytes: tail.bytes - covered.bytes,
+                failure: outcome.clone().err(),
+            };
         });
         outcome.map(drop)
     }

@@ -95,17 +95,24 @@ impl Storage {
                 (std::mem::replace(&mut latest, Arc::new(next)), Arc::clone(&latest))
             }));
         }
-        let accepted = || group.iter().zip(&outcomes).filter_map(|(request, outcome)| Some((request, outcome.as_ref().ok()?)));
+        let accepted =
+            || group.iter().zip(&outcomes).filter_map(|(request, outcome)| Some((request, outcome.as_ref().ok()?)));
         let records: Vec<&[u8]> = accepted().map(|(request, _)| &request.record[..]).collect();
         let written = if records.is_empty() { Ok(()) } else { self.write(log, first.commit + 1, &records) };
         if written.is_ok() {
-            let pieces = || accepted().flat_map(|(request, _)| &request.actions).flat_map(Action::additions).flat_map(|(_, pieces)| pieces);
+            let pieces = || {
+                accepted()
+                    .flat_map(|(request, _)| &request.actions)
+                    .flat_map(Action::additions)
+                    .flat_map(|(_, pieces)| pieces)
+            };
             pieces().flat_map(|piece| piece.blocks()).for_each(|block| block.file.mark_committed());
             *self.current.lock() = Arc::clone(&latest);
             let in_memory: usize = pieces().filter_map(|piece| piece.batch()).map(batch_bytes).sum();
             self.extend_tail(records.len(), in_memory.max(records.iter().map(|record| record.len()).sum()));
             if self.commits.receiver_count() > 0 {
-                accepted().for_each(|(request, (before, after))| self.announce(changed_by(&request.actions), before, after));
+                accepted()
+                    .for_each(|(request, (before, after))| self.announce(changed_by(&request.actions), before, after));
             }
         }
         for (request, outcome) in group.into_iter().zip(outcomes) {
@@ -132,10 +139,22 @@ impl Storage {
         self.tail.send_modify(|tail| (tail.commits, tail.bytes) = (tail.commits + commits, tail.bytes + bytes));
     }
 
-    pub(super) fn announce(&self, changed: impl Iterator<Item = crate::catalog::Id>, before: &Snapshot, after: &Snapshot) {
-        let published = |id| [after, before].into_iter().find_map(|snapshot| snapshot.relation(id).ok().filter(|relation| snapshot.is_published(relation)));
-        let (tables, views): (Vec<_>, Vec<_>) = changed.filter_map(published).partition(|relation| matches!(relation, super::Relation::Table(_)));
-        let names = |relations: Vec<&super::Relation>| relations.into_iter().map(|relation| relation.name().to_owned()).sorted().dedup().collect();
+    pub(super) fn announce(
+        &self,
+        changed: impl Iterator<Item = crate::catalog::Id>,
+        before: &Snapshot,
+        after: &Snapshot,
+    ) {
+        let published = |id| {
+            [after, before]
+                .into_iter()
+                .find_map(|snapshot| snapshot.relation(id).ok().filter(|relation| snapshot.is_published(relation)))
+        };
+        let (tables, views): (Vec<_>, Vec<_>) =
+            changed.filter_map(published).partition(|relation| matches!(relation, super::Relation::Table(_)));
+        let names = |relations: Vec<&super::Relation>| {
+            relations.into_iter().map(|relation| relation.name().to_owned()).sorted().dedup().collect()
+        };
         if !(tables.is_empty() && views.is_empty()) {
             let _ = self.commits.send(Commit { number: after.commit, tables: names(tables), views: names(views) });
         }
@@ -153,7 +172,10 @@ impl Storage {
     }
 
     /// Runs blocking `work` between commits.
-    pub(super) async fn exclusively<T: Send + 'static>(self: &Arc<Self>, work: impl FnOnce(&Self, &mut Writer) -> Result<T> + Send + 'static) -> Result<T> {
+    pub(super) async fn exclusively<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self, &mut Writer) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let storage = Arc::clone(self);
         tokio::task::spawn_blocking(move || work(&storage, &mut storage.log.lock())).await?
     }
@@ -168,7 +190,10 @@ impl Storage {
         let has_room = |tail: &Tail| self.checkpoints_due(tail) < STALL_FACTOR;
         let mut tail = self.tail();
         let tail = tail.wait_for(|tail| has_room(tail) || tail.failure.is_some()).await.map_err(Error::internal)?;
-        tail.failure.clone().filter(|_| !has_room(&tail)).map_or(Ok(()), |error| Err(error.within("the log is full because checkpoints are failing")))
+        tail.failure
+            .clone()
+            .filter(|_| !has_room(&tail))
+            .map_or(Ok(()), |error| Err(error.within("the log is full because checkpoints are failing")))
     }
 }
 
@@ -177,7 +202,9 @@ fn changed_by(actions: &[Action]) -> impl Iterator<Item = crate::catalog::Id> {
         Action::CreateTable(def) => vec![def.id],
         Action::CreatePlainView { def, .. } => vec![def.id],
         Action::PublishView { view: id, .. } | Action::Drop(id) => vec![*id],
-        Action::Append(_) => action.additions().into_iter().filter(|(_, pieces)| !pieces.is_empty()).map(|(id, _)| id).collect(),
+        Action::Append(_) => {
+            action.additions().into_iter().filter(|(_, pieces)| !pieces.is_empty()).map(|(id, _)| id).collect()
+        }
         _ => Vec::new(),
     })
 }

@@ -89,7 +89,10 @@ impl Folder {
         };
         outcome.map_err(|error| match call {
             DiskCall::Sync => {
-                let message = format!("syncing {} failed ({error}); no more writes are taken until the database is reopened", path.display());
+                let message = format!(
+                    "syncing {} failed ({error}); no more writes are taken until the database is reopened",
+                    path.display()
+                );
                 self.failed_sync.get_or_init(|| Error::new(ErrorKind::Closed, message)).clone()
             }
             _ => failure(path, error),
@@ -121,7 +124,8 @@ impl Folder {
     }
 
     fn create(&self, path: PathBuf) -> Result<OpenFile> {
-        let file = self.call(DiskCall::Create, &path, || File::options().write(true).create(true).truncate(false).open(&path))?;
+        let file = self
+            .call(DiskCall::Create, &path, || File::options().write(true).create(true).truncate(false).open(&path))?;
         Ok(OpenFile { file, path })
     }
 
@@ -167,7 +171,9 @@ impl Folder {
             for entry in absent_as_none(fs::read_dir(&path))?.into_iter().flatten() {
                 let entry = entry?;
                 let size = absent_as_none(entry.metadata())?.map(|metadata| metadata.len());
-                found.extend(size.map(|size| (Path::new(name).join(entry.file_name()).to_string_lossy().into_owned(), size)));
+                found.extend(
+                    size.map(|size| (Path::new(name).join(entry.file_name()).to_string_lossy().into_owned(), size)),
+                );
             }
             Ok(found)
         };
@@ -177,7 +183,8 @@ impl Folder {
     /// Takes a reader's shared lock on a file. `None` if the file is gone.
     pub fn share(&self, name: &str) -> Result<Option<File>> {
         let path = self.root.join(name);
-        absent_as_none(File::open(&path).and_then(|file| file.lock_shared().map(|()| file))).map_err(|error| failure(&path, error))
+        absent_as_none(File::open(&path).and_then(|file| file.lock_shared().map(|()| file)))
+            .map_err(|error| failure(&path, error))
     }
 
     /// Runs `action` while keeping readers off a file. Returns false instead if one holds it.

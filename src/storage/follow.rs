@@ -43,5 +43,9 @@ fn differences<'a>(before: &'a Snapshot, after: &'a Snapshot) -> impl Iterator<I
         let table = if let Relation::View(view) = relation { view.def.table } else { relation.id() };
         snapshot.is_published(relation).then(|| snapshot.table(table).map_or(0, |table| table.rows()))
     };
-    before.published().chain(after.published()).filter(move |relation| rows(before, relation) != rows(after, relation)).map(Relation::id)
+    before
+        .published()
+        .chain(after.published())
+        .filter(move |relation| rows(before, relation) != rows(after, relation))
+        .map(Relation::id)
 }

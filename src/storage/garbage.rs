@@ -69,7 +69,12 @@ impl Garbage {
 
     /// For the manifest, so that grace periods run on across short-lived processes.
     pub(super) fn retired(&self) -> Vec<(Uuid, u64)> {
-        self.state.lock().files.iter().filter_map(|(file, retired)| Some((*file, retired.as_ref()?.unix_seconds))).collect()
+        self.state
+            .lock()
+            .files
+            .iter()
+            .filter_map(|(file, retired)| Some((*file, retired.as_ref()?.unix_seconds)))
+            .collect()
     }
 
     pub async fn wait_for_more(&self) {
@@ -94,18 +99,33 @@ impl Storage {
         let store = self.files.store();
         let data = store.list(DATA, "").await?;
         if store.local().is_some() {
-            for (name, _) in [&data, &store.list(MANIFESTS, "").await?].into_iter().flatten().filter(|(name, _)| layout::is_unfinished(name)) {
+            for (name, _) in [&data, &store.list(MANIFESTS, "").await?]
+                .into_iter()
+                .flatten()
+                .filter(|(name, _)| layout::is_unfinished(name))
+            {
                 store.delete(name).await?;
             }
         }
         let known: HashMap<Uuid, u64> = replay.retired.iter().copied().collect();
-        let retired = |file| Retired { unix_seconds: known.get(&file).copied().unwrap_or(now().as_secs() + 1), log_file: replay.file };
-        let orphans = data.iter().filter_map(|(name, _)| layout::data_file_id(name)).filter(|file| !self.files.is_in_use(*file));
+        let retired = |file| Retired {
+            unix_seconds: known.get(&file).copied().unwrap_or(now().as_secs() + 1),
+            log_file: replay.file,
+        };
+        let orphans =
+            data.iter().filter_map(|(name, _)| layout::data_file_id(name)).filter(|file| !self.files.is_in_use(*file));
         let files = orphans.map(|file| (file, Some(retired(file)))).collect();
         // A displaced writer may yet finish a manifest that names some of them, until ours supersedes it.
         let first_safe_manifest = if store.is_remote() { self.snapshot().commit } else { 0 };
         let grace = Some(if store.is_remote() { grace } else { Duration::ZERO });
-        *self.files.garbage().state.lock() = State { grace, files, log_file: replay.file, manifest: replay.manifest, first_safe_manifest, untrimmed: true };
+        *self.files.garbage().state.lock() = State {
+            grace,
+            files,
+            log_file: replay.file,
+            manifest: replay.manifest,
+            first_safe_manifest,
+            untrimmed: true,
+        };
         Ok(())
     }
 
@@ -119,7 +139,13 @@ impl Storage {
         // Taken before looking for readers: one that locks later can't see these files.
         let (candidates, grace, manifest, log_file, may_delete_committed) = {
             let state = garbage.state.lock();
-            (state.files.clone(), state.grace.unwrap_or_default(), state.manifest, state.log_file, state.manifest >= state.first_safe_manifest)
+            (
+                state.files.clone(),
+                state.grace.unwrap_or_default(),
+                state.manifest,
+                state.log_file,
+                state.manifest >= state.first_safe_manifest,
+            )
         };
         let oldest_locked = self.trim(manifest).await?;
         let is_free = |retired: Retired| {
@@ -146,7 +172,9 @@ impl Storage {
                 let mut locked = Vec::new();
                 for (name, _) in folder.list(LOG)? {
                     let Some(number) = layout::number_of(LOG, &name) else { continue };
-                    if !folder.unless_shared(&name, || if number <= manifest { folder.remove(&name) } else { Ok(()) })? {
+                    if !folder
+                        .unless_shared(&name, || if number <= manifest { folder.remove(&name) } else { Ok(()) })?
+                    {
                         locked.push(number);
                     }
                 }
@@ -155,11 +183,25 @@ impl Storage {
             .await?
             .flatten();
         if untrimmed {
-            let mut names: Vec<String> = store.list_numbered(MANIFESTS, 0).await?.iter().filter(|(number, _)| *number < manifest).map(|(number, _)| numbered(MANIFESTS, *number)).collect();
+            let mut names: Vec<String> = store
+                .list_numbered(MANIFESTS, 0)
+                .await?
+                .iter()
+                .filter(|(number, _)| *number < manifest)
+                .map(|(number, _)| numbered(MANIFESTS, *number))
+                .collect();
             if store.is_remote() {
                 let fences = self.snapshot().fences.clone();
                 let superseded = |number: &u64| *number <= manifest && !fences.iter().any(|fence| fence == number);
-                names.extend(store.list_numbered(LOG, 0).await?.into_iter().map(|(number, _)| number).filter(superseded).map(|number| numbered(LOG, number)));
+                names.extend(
+                    store
+                        .list_numbered(LOG, 0)
+                        .await?
+                        .into_iter()
+                        .map(|(number, _)| number)
+                        .filter(superseded)
+                        .map(|number| numbered(LOG, number)),
+                );
             }
             store.delete_all(names).await?;
         }

@@ -9,7 +9,9 @@ pub const FORMAT_VERSION: u32 = 1;
 
 pub fn check_format(format: u32, file: &str) -> Result<()> {
     if format != FORMAT_VERSION {
-        refuse!("{file} is in storage format {format}, and this version of Runfold reads format {FORMAT_VERSION}; upgrade Runfold");
+        refuse!(
+            "{file} is in storage format {format}, and this version of Runfold reads format {FORMAT_VERSION}; upgrade Runfold"
+        );
     }
     Ok(())
 }
@@ -43,6 +45,10 @@ pub fn number_of(folder: &str, name: &str) -> Option<u64> {
 
 /// Whether this is one of our files, left half written.
 pub fn is_unfinished(name: &str) -> bool {
-    let is_ours = |name: &str| name == MARKER || data_file_id(name).is_some() || [LOG, MANIFESTS].iter().any(|folder| number_of(folder, name).is_some());
+    let is_ours = |name: &str| {
+        name == MARKER
+            || data_file_id(name).is_some()
+            || [LOG, MANIFESTS].iter().any(|folder| number_of(folder, name).is_some())
+    };
     name.strip_suffix(UNFINISHED).is_some_and(is_ours)
 }

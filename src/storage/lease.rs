@@ -30,10 +30,15 @@ impl Lease {
     pub async fn acquire(store: &Store, duration: Duration) -> Result<Option<Self>> {
         if let Some(first_seen) = store.read(LEASE, 0).await? {
             // The holder's lease may be longer than ours.
-            let theirs = std::str::from_utf8(&first_seen).ok().and_then(|text| text.split(' ').nth(1)?.parse().ok()).map_or(duration, Duration::from_millis);
-            let age = store.head(LEASE).await?.and_then(|object| (chrono::Utc::now() - object.last_modified).to_std().ok());
+            let theirs = std::str::from_utf8(&first_seen)
+                .ok()
+                .and_then(|text| text.split(' ').nth(1)?.parse().ok())
+                .map_or(duration, Duration::from_millis);
+            let age =
+                store.head(LEASE).await?.and_then(|object| (chrono::Utc::now() - object.last_modified).to_std().ok());
             // Clocks may disagree, so only a very old heartbeat saves the wait.
-            let expiry = Instant::now() + if age.is_some_and(|age| age > theirs + Duration::from_secs(300)) { Duration::ZERO } else { theirs };
+            let expiry = Instant::now()
+                + if age.is_some_and(|age| age > theirs + Duration::from_secs(300)) { Duration::ZERO } else { theirs };
             while Instant::now() < expiry {
                 sleep(theirs / BEATS_PER_LEASE / 4).await;
                 match store.read(LEASE, 0).await? {
@@ -43,7 +48,11 @@ impl Lease {
                 }
             }
         }
-        let lease = Self { duration, owner: format!("{} {}", Uuid::new_v4(), duration.as_millis()), heartbeat: Default::default() };
+        let lease = Self {
+            duration,
+            owner: format!("{} {}", Uuid::new_v4(), duration.as_millis()),
+            heartbeat: Default::default(),
+        };
         store.put(LEASE, lease.owner.clone().into()).await?;
         Ok(Some(lease))
     }
@@ -56,7 +65,9 @@ impl Lease {
                 if tokio::time::timeout(pause, &mut stopped).await.is_ok() {
                     return;
                 }
-                let Some(storage) = storage.upgrade().filter(|storage| storage.check_writable().is_ok()) else { return };
+                let Some(storage) = storage.upgrade().filter(|storage| storage.check_writable().is_ok()) else {
+                    return;
+                };
                 if let Err(error) = renew(&storage, &owner, beat).await {
                     tracing::warn!(%error, "could not renew the writer's lease");
                 }

@@ -26,7 +26,7 @@ use tokio::sync::{broadcast, watch};
 
 pub use self::action::{Action, Append};
 pub use self::commit::{Commit, Tail};
-pub use self::file::{Block, Content, Files, PieceWriter, check_storable, prune};
+pub use self::file::{Block, Content, Files, PieceWriter, check_storable, prune, read_row_group};
 pub use self::folder::{DiskCall, DiskHook};
 pub use self::open::Options;
 pub use self::piece::{Body, Piece, Pieces};
@@ -66,6 +66,14 @@ pub struct Pin {
 }
 
 impl Pin {
+    /// Keeps the pin for as long as a stream lives, which may be longer than its plan.
+    pub fn held_by<S: futures::Stream>(self: &Arc<Self>, stream: S) -> impl futures::Stream<Item = S::Item> + use<S> {
+        let pin = Arc::clone(self);
+        futures::StreamExt::inspect(stream, move |_| {
+            let _held = &pin;
+        })
+    }
+
     /// The same protection for a snapshot derived from this one.
     pub fn with_snapshot(&self, snapshot: Snapshot) -> Arc<Self> {
         Arc::new(Self { snapshot: Arc::new(snapshot), lock: self.lock.clone() })

@@ -44,7 +44,11 @@ impl Storage {
         } else {
             create(&store).await?;
         }
-        let lease = if store.is_remote() { Some(Lease::acquire(&store, options.writer_lease).await?.ok_or_else(|| locked(&store))?) } else { None };
+        let lease = if store.is_remote() {
+            Some(Lease::acquire(&store, options.writer_lease).await?.ok_or_else(|| locked(&store))?)
+        } else {
+            None
+        };
         let mut snapshot = Snapshot::default();
         if !store.is_memory() {
             match take_over(&files, &mut replay, log).await {
@@ -65,7 +69,11 @@ impl Storage {
         }
         // A view that was still being filled when its process ended.
         let snapshot = storage.snapshot();
-        let abandoned: Vec<Action> = snapshot.relations().filter(|relation| !snapshot.is_published(relation)).map(|view| Action::Drop(view.id())).collect();
+        let abandoned: Vec<Action> = snapshot
+            .relations()
+            .filter(|relation| !snapshot.is_published(relation))
+            .map(|view| Action::DetachView(view.id()))
+            .collect();
         if !abandoned.is_empty() {
             storage.commit(abandoned).await?;
         }
@@ -94,7 +102,11 @@ impl Storage {
         let sealed = self
             .exclusively(|storage, log| {
                 let needless = storage.is_read_only() || storage.outdated.get().is_some() || log.sealed;
-                let outcome = if needless { Ok(()) } else { storage.write(log, storage.snapshot().commit + 1, &[&record::encode(&[Action::Close], Vec::new())?]) };
+                let outcome = if needless {
+                    Ok(())
+                } else {
+                    storage.write(log, storage.snapshot().commit + 1, &[&record::encode(&[Action::Close], Vec::new())?])
+                };
                 storage.retire("the database is closed");
                 // No commit depends on this record, so a full disk is no reason to fail.
                 outcome.or_else(|error| if error.kind() == ErrorKind::Storage { Ok(()) } else { Err(error) })
@@ -143,7 +155,10 @@ async fn take_over(files: &Arc<Files>, replay: &mut Replay, mut log: Writer) -> 
 }
 
 fn locked(store: &Store) -> Error {
-    Error::new(ErrorKind::Locked, format!("{} is already open for writing elsewhere; close it there, or open it here read-only", store.label()))
+    Error::new(
+        ErrorKind::Locked,
+        format!("{} is already open for writing elsewhere; close it there, or open it here read-only", store.label()),
+    )
 }
 
 async fn lock(store: &Store) -> Result<()> {
@@ -159,7 +174,8 @@ async fn lock(store: &Store) -> Result<()> {
 
 pub(super) async fn has_marker(store: &Store) -> Result<bool> {
     let Some(marker) = store.read(MARKER, 0).await? else { return Ok(false) };
-    let format = std::str::from_utf8(&marker).ok().and_then(|text| text.strip_prefix(MARKER_PREFIX)?.trim_end().parse().ok());
+    let format =
+        std::str::from_utf8(&marker).ok().and_then(|text| text.strip_prefix(MARKER_PREFIX)?.trim_end().parse().ok());
     check_format(format.ok_or_else(|| Error::damaged(store.describe(MARKER), "it names no format"))?, store.label())?;
     Ok(true)
 }
@@ -178,9 +194,14 @@ pub(super) async fn prepare_empty(store: &Store) -> Result<()> {
     let (first_log, first_frame) = (numbered(LOG, 1), closing_frame(1)?);
     for folder in if store.local().is_some() { &["", DATA, LOG, MANIFESTS][..] } else { &[""] } {
         for (name, size) in store.list(folder, "").await? {
-            let is_ours = [DATA, LOG, MANIFESTS, LEASE, "lost+found"].contains(&name.as_str()) || layout::is_unfinished(&name) || (name == first_log && size == first_frame.len() as u64);
+            let is_ours = [DATA, LOG, MANIFESTS, LEASE, "lost+found"].contains(&name.as_str())
+                || layout::is_unfinished(&name)
+                || (name == first_log && size == first_frame.len() as u64);
             if !is_ours {
-                refuse!("{} is not empty and is not a Runfold database (it holds {name} but no {MARKER} file)", store.label());
+                refuse!(
+                    "{} is not empty and is not a Runfold database (it holds {name} but no {MARKER} file)",
+                    store.label()
+                );
             }
         }
     }
@@ -188,7 +209,10 @@ pub(super) async fn prepare_empty(store: &Store) -> Result<()> {
 }
 
 async fn settle_folders(store: &Store) -> Result<()> {
-    store.in_folder(|folder| [DATA, MANIFESTS, LOG, ""].into_iter().try_for_each(|name| folder.settle(name))).await.map(drop)
+    store
+        .in_folder(|folder| [DATA, MANIFESTS, LOG, ""].into_iter().try_for_each(|name| folder.settle(name)))
+        .await
+        .map(drop)
 }
 
 async fn create(store: &Store) -> Result<()> {

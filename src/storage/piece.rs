@@ -30,7 +30,13 @@ pub enum Body {
 
 impl Piece {
     pub fn in_memory(segment: u16, batch: RecordBatch) -> Arc<Self> {
-        Arc::new(Self { id: Id::random(), segment, rows: batch.num_rows() as u64, bytes: batch_bytes(&batch) as u64, body: Body::Memory(batch) })
+        Arc::new(Self {
+            id: Id::random(),
+            segment,
+            rows: batch.num_rows() as u64,
+            bytes: batch_bytes(&batch) as u64,
+            body: Body::Memory(batch),
+        })
     }
 
     pub fn batch(&self) -> Option<&RecordBatch> {

@@ -149,7 +149,12 @@ impl Snapshot {
         match action {
             Action::CreateTable(def) => {
                 self.claim_name(&def.name, def.id, None)?;
-                let table = Table { def: Arc::clone(def), parts: VectorSync::default(), views: Vec::new(), writers: Map::default() };
+                let table = Table {
+                    def: Arc::clone(def),
+                    parts: VectorSync::default(),
+                    views: Vec::new(),
+                    writers: Map::default(),
+                };
                 self.relations.insert_mut(def.id, Relation::Table(table));
             }
             Action::CreatePlainView { def, replacing } => {
@@ -160,17 +165,29 @@ impl Snapshot {
             Action::AttachView { def, expected_rows } => {
                 let table = self.table_mut(def.table)?;
                 if expected_rows.is_some_and(|rows| rows != table.rows()) {
-                    return Err(conflict(format!("table {} changed while this transaction was creating view {}", table.def.name, def.name)));
+                    return Err(conflict(format!(
+                        "table {} changed while this transaction was creating view {}",
+                        table.def.name, def.name
+                    )));
                 }
                 table.views.push(def.id);
-                self.relations.insert_mut(def.id, Relation::View(View { def: Arc::clone(def), runs: VectorSync::default() }));
+                self.relations
+                    .insert_mut(def.id, Relation::View(View { def: Arc::clone(def), runs: VectorSync::default() }));
             }
-            Action::PublishView { view, replacing } => self.claim_name(&self.view(*view)?.def.name.clone(), *view, *replacing)?,
+            Action::PublishView { view, replacing } => {
+                self.claim_name(&self.view(*view)?.def.name.clone(), *view, *replacing)?
+            }
+            Action::DetachView(id) if self.is_published(self.relation(*id)?) => {}
+            Action::DetachView(id) => self.remove(*id)?,
             Action::Drop(id) => {
                 let relation = self.relation(*id)?;
                 let dependents: Vec<&str> = self.dependents(relation).into_iter().map(Relation::name).collect();
                 if !dependents.is_empty() {
-                    refuse!("can't drop {} because these views depend on it: {}; add CASCADE to drop them too", relation.name(), dependents.join(", "));
+                    refuse!(
+                        "can't drop {} because these views depend on it: {}; add CASCADE to drop them too",
+                        relation.name(),
+                        dependents.join(", ")
+                    );
                 }
                 self.remove(*id)?;
             }
@@ -258,7 +275,11 @@ impl Snapshot {
     fn append(&mut self, append: &Append) -> Result<()> {
         for view in self.table(append.table)?.views.clone() {
             let runs = append.runs.iter().find(|(maintained, _)| *maintained == view);
-            self.replace(view, &[], &runs.ok_or_else(|| conflict("a view was created while rows were being inserted"))?.1)?;
+            self.replace(
+                view,
+                &[],
+                &runs.ok_or_else(|| conflict("a view was created while rows were being inserted"))?.1,
+            )?;
         }
         self.replace(append.table, &[], &append.parts)
     }
@@ -290,19 +311,34 @@ impl Snapshot {
     pub(super) fn to_actions(&self) -> Result<Vec<Action>> {
         let mut steps: Vec<(usize, Action)> = self.fences.iter().map(|commit| (0, Action::Fence(*commit))).collect();
         for relation in self.relations() {
-            let contents = || Action::Replace { relation: relation.id(), removed: Vec::new(), added: relation.pieces().cloned().collect() };
+            let contents = || Action::Replace {
+                relation: relation.id(),
+                removed: Vec::new(),
+                added: relation.pieces().cloned().collect(),
+            };
             match relation {
                 Relation::Table(table) => {
-                    let sequence = |(writer, number): (&String, &u64)| Action::Sequence { table: table.def.id, writer: writer.clone(), number: *number };
-                    let actions = [Action::CreateTable(Arc::clone(&table.def)), contents()].into_iter().chain(table.writers.iter().map(sequence));
+                    let sequence = |(writer, number): (&String, &u64)| Action::Sequence {
+                        table: table.def.id,
+                        writer: writer.clone(),
+                        number: *number,
+                    };
+                    let actions = [Action::CreateTable(Arc::clone(&table.def)), contents()]
+                        .into_iter()
+                        .chain(table.writers.iter().map(sequence));
                     steps.extend(actions.map(|action| (0, action)));
                 }
                 Relation::View(view) => {
-                    let publish = self.is_published(relation).then_some(Action::PublishView { view: view.def.id, replacing: None });
-                    let actions = [Action::AttachView { def: Arc::clone(&view.def), expected_rows: None }, contents()].into_iter().chain(publish);
+                    let publish = self
+                        .is_published(relation)
+                        .then_some(Action::PublishView { view: view.def.id, replacing: None });
+                    let actions = [Action::AttachView { def: Arc::clone(&view.def), expected_rows: None }, contents()]
+                        .into_iter()
+                        .chain(publish);
                     steps.extend(actions.map(|action| (1, action)));
                 }
-                Relation::PlainView(def) => steps.push((2 + self.depth(def)?, Action::CreatePlainView { def: Arc::clone(def), replacing: None })),
+                Relation::PlainView(def) => steps
+                    .push((2 + self.depth(def)?, Action::CreatePlainView { def: Arc::clone(def), replacing: None })),
             }
         }
         steps.sort_by_key(|(stage, _)| *stage);

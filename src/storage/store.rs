@@ -32,10 +32,13 @@ enum Medium {
 
 /// The store behind a URL, and the path within it. Credentials come from the environment.
 pub fn remote_store(url: &Url) -> Result<(Arc<dyn ObjectStore>, Path)> {
-    let settings = std::env::vars_os().filter_map(|(key, value)| Some((key.into_string().ok()?.to_ascii_lowercase(), value.into_string().ok()?)));
+    let settings = std::env::vars_os()
+        .filter_map(|(key, value)| Some((key.into_string().ok()?.to_ascii_lowercase(), value.into_string().ok()?)));
     // Unprefixed names, such as TOKEN or ENDPOINT, would be taken for settings too.
-    let settings = settings.filter(|(key, _)| ["aws_", "azure_", "google_"].iter().any(|prefix| key.starts_with(prefix)));
-    let (store, path) = object_store::parse_url_opts(url, settings).map_err(|error| Error::invalid(format!("can't use {url}: {error}")))?;
+    let settings =
+        settings.filter(|(key, _)| ["aws_", "azure_", "google_"].iter().any(|prefix| key.starts_with(prefix)));
+    let (store, path) = object_store::parse_url_opts(url, settings)
+        .map_err(|error| Error::invalid(format!("can't use {url}: {error}")))?;
     Ok((store.into(), path))
 }
 
@@ -46,16 +49,25 @@ impl Store {
 
     pub fn folder(root: PathBuf, hook: Option<DiskHook>) -> Result<Self> {
         let label = root.display().to_string();
-        let unusable = |problem: &dyn std::fmt::Display| Error::invalid(format!("can't use '{label}' as a database folder: {problem}"));
+        let unusable = |problem: &dyn std::fmt::Display| {
+            Error::invalid(format!("can't use '{label}' as a database folder: {problem}"))
+        };
         let root = std::path::absolute(&root).map_err(|error| unusable(&error))?;
         if root.exists() && !root.is_dir() {
             return Err(unusable(&"it is a file"));
         }
         // Object paths can't hold "..", so resolve as much of the path as exists.
         let existing = root.ancestors().find(|folder| folder.exists()).unwrap_or(&root);
-        let root = existing.canonicalize().map_err(|error| unusable(&error))?.join(root.strip_prefix(existing).unwrap_or(&root));
+        let root = existing
+            .canonicalize()
+            .map_err(|error| unusable(&error))?
+            .join(root.strip_prefix(existing).unwrap_or(&root));
         let prefix = Path::from_absolute_path(&root).map_err(|error| unusable(&error))?;
-        Ok(Self::new(Arc::new(PrefixStore::new(LocalFileSystem::new(), prefix)), Medium::Folder(Arc::new(Folder::new(root, hook))), label))
+        Ok(Self::new(
+            Arc::new(PrefixStore::new(LocalFileSystem::new(), prefix)),
+            Medium::Folder(Arc::new(Folder::new(root, hook))),
+            label,
+        ))
     }
 
     pub fn remote(objects: Arc<dyn ObjectStore>, prefix: Path, label: String) -> Self {
@@ -96,7 +108,10 @@ impl Store {
     }
 
     /// Runs blocking work on the folder, if this store is one.
-    pub(super) async fn in_folder<T: Send + 'static>(&self, work: impl FnOnce(&Folder) -> Result<T> + Send + 'static) -> Result<Option<T>> {
+    pub(super) async fn in_folder<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Folder) -> Result<T> + Send + 'static,
+    ) -> Result<Option<T>> {
         let Some(folder) = self.local().cloned() else { return Ok(None) };
         tokio::task::spawn_blocking(move || work(&folder).map(Some)).await?
     }
@@ -116,7 +131,10 @@ impl Store {
         const ATTEMPTS: usize = 3;
         let mut outcome = Ok(false);
         for _ in 0..ATTEMPTS {
-            let Err(error) = self.objects.put_opts(&name.into(), bytes.clone().into(), PutMode::Create.into()).await else { return Ok(true) };
+            let Err(error) = self.objects.put_opts(&name.into(), bytes.clone().into(), PutMode::Create.into()).await
+            else {
+                return Ok(true);
+            };
             // The reply may have been lost, or the client's own retry may have met the first try.
             outcome = match self.read(name, 0).await {
                 Ok(Some(stored)) => return Ok(stored == bytes),
@@ -145,7 +163,11 @@ impl Store {
         if let Some(entries) = self.in_folder(move |local| local.list(folder)).await? {
             return Ok(entries);
         }
-        let listing = if after.is_empty() { self.objects.list(Some(&folder.into())) } else { self.objects.list_with_offset(Some(&folder.into()), &after.into()) };
+        let listing = if after.is_empty() {
+            self.objects.list(Some(&folder.into()))
+        } else {
+            self.objects.list_with_offset(Some(&folder.into()), &after.into())
+        };
         Ok(listing.map_ok(|object| (object.location.to_string(), object.size)).try_collect().await?)
     }
 
@@ -153,7 +175,10 @@ impl Store {
     pub(super) async fn list_numbered(&self, folder: &'static str, first: u64) -> Result<Vec<(u64, u64)>> {
         let after = first.checked_sub(1).map(|before| layout::numbered(folder, before)).unwrap_or_default();
         let entries = self.list(folder, &after).await?.into_iter();
-        let mut numbers: Vec<_> = entries.filter_map(|(name, size)| Some((layout::number_of(folder, &name)?, size))).filter(|(number, _)| *number >= first).collect();
+        let mut numbers: Vec<_> = entries
+            .filter_map(|(name, size)| Some((layout::number_of(folder, &name)?, size)))
+            .filter(|(number, _)| *number >= first)
+            .collect();
         numbers.sort_unstable();
         Ok(numbers)
     }
@@ -168,7 +193,9 @@ impl Store {
 
     pub(super) async fn delete_all(&self, names: Vec<String>) -> Result<()> {
         const CONCURRENT_DELETES: usize = 16;
-        futures::stream::iter(names.into_iter().map(Ok)).try_for_each_concurrent(CONCURRENT_DELETES, |name| async move { self.delete(&name).await }).await
+        futures::stream::iter(names.into_iter().map(Ok))
+            .try_for_each_concurrent(CONCURRENT_DELETES, |name| async move { self.delete(&name).await })
+            .await
     }
 }
 

@@ -42,7 +42,13 @@ impl Grouped {
 }
 
 impl GroupsAccumulator for Grouped {
-    fn update_batch(&mut self, values: &[ArrayRef], groups: &[usize], filter: Option<&BooleanArray>, total: usize) -> Result<()> {
+    fn update_batch(
+        &mut self,
+        values: &[ArrayRef],
+        groups: &[usize],
+        filter: Option<&BooleanArray>,
+        total: usize,
+    ) -> Result<()> {
         self.ready_for(total)?.update(values, &Rows::grouped(groups).passing(filter))
     }
 
@@ -76,7 +82,8 @@ impl GroupsAccumulator for Grouped {
     }
 
     fn size(&self) -> usize {
-        self.aggregator.size() + self.remainder.iter().flatten().map(|column| column.get_array_memory_size()).sum::<usize>()
+        self.aggregator.size()
+            + self.remainder.iter().flatten().map(|column| column.get_array_memory_size()).sum::<usize>()
     }
 }
 

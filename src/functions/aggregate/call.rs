@@ -70,7 +70,9 @@ impl Call {
                 pick::aggregator(choice, &self.inputs[0], by_argument.as_ref().map_or(&self.order, |time| time))?
             }
             Kind::Moments(statistic) => moments::aggregator(statistic),
-            Kind::Bits(operation) => Box::new(Bits::new(operation, if self.output.is_null() { &DataType::Int64 } else { &self.output })),
+            Kind::Bits(operation) => {
+                Box::new(Bits::new(operation, if self.output.is_null() { &DataType::Int64 } else { &self.output }))
+            }
             Kind::Percentile => percentile::aggregator(&self.output, self.fraction),
             Kind::ApproxPercentile => Box::new(Histogram::new(&self.output, self.fraction)),
             Kind::ApproxDistinct => Box::new(HyperLogLog::default()),
@@ -80,8 +82,14 @@ impl Call {
     /// Whether repeated values change this function's result.
     fn needs_distinct(&self) -> Result<bool> {
         match self.kind {
-            Kind::Min | Kind::Max | Kind::Pick(_) | Kind::ApproxDistinct | Kind::Bits(Operation::And | Operation::Or) => Ok(false),
-            Kind::Count | Kind::Moments(_) if self.inputs.len() > 1 => not_impl_err!("{}: DISTINCT takes one argument", self.name),
+            Kind::Min
+            | Kind::Max
+            | Kind::Pick(_)
+            | Kind::ApproxDistinct
+            | Kind::Bits(Operation::And | Operation::Or) => Ok(false),
+            Kind::Count | Kind::Moments(_) if self.inputs.len() > 1 => {
+                not_impl_err!("{}: DISTINCT takes one argument", self.name)
+            }
             _ => Ok(true),
         }
     }

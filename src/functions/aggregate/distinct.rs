@@ -39,10 +39,19 @@ impl Distinct {
         let seen = if has_ordinals(&plain.inputs[0]) {
             Seen::Narrow(HashSet::new())
         } else {
-            let pair = vec![Field::new("group", DataType::UInt64, false), Field::new("value", plain.inputs[0].clone(), true)];
+            let pair =
+                vec![Field::new("group", DataType::UInt64, false), Field::new("value", plain.inputs[0].clone(), true)];
             Seen::Any(new_group_values(Schema::new(pair).into(), &GroupOrdering::None)?)
         };
-        Ok(Self { inner: plain.aggregator()?, plain, seen, values: Vec::new(), value_bytes: 0, owners: Vec::new(), groups: 0 })
+        Ok(Self {
+            inner: plain.aggregator()?,
+            plain,
+            seen,
+            values: Vec::new(),
+            value_bytes: 0,
+            owners: Vec::new(),
+            groups: 0,
+        })
     }
 
     /// The rows that hold a pair not met before, and their groups.
@@ -125,7 +134,8 @@ impl Aggregator for Distinct {
     fn state(&mut self) -> Result<Vec<ArrayRef>> {
         let mut lengths = vec![0; self.groups];
         self.owners.iter().for_each(|&group| lengths[group] += 1);
-        let mut next: Vec<usize> = lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length))).collect();
+        let mut next: Vec<usize> =
+            lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length))).collect();
         let mut by_group = vec![0; self.owners.len()];
         for (value, &group) in self.owners.iter().enumerate() {
             by_group[next[group]] = value as u64;
@@ -133,7 +143,11 @@ impl Aggregator for Distinct {
         }
         let values = match self.values.is_empty() {
             true => new_empty_array(&self.plain.inputs[0]),
-            false => take(&concat(&self.values.iter().map(AsRef::as_ref).collect::<Vec<_>>())?, &UInt64Array::from(by_group), None)?,
+            false => take(
+                &concat(&self.values.iter().map(AsRef::as_ref).collect::<Vec<_>>())?,
+                &UInt64Array::from(by_group),
+                None,
+            )?,
         };
         Ok(vec![lists_of(values, lengths)?])
     }

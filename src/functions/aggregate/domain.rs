@@ -112,7 +112,9 @@ impl Domain for Decimal {
     }
 
     fn write<'a>(&self, keys: impl Iterator<Item = Option<&'a i128>>) -> Result<Vec<ArrayRef>> {
-        Ok(vec![Arc::new(keys.map(Option::<&i128>::copied).collect::<Decimal128Array>().with_data_type(self.0.clone()))])
+        Ok(vec![Arc::new(
+            keys.map(Option::<&i128>::copied).collect::<Decimal128Array>().with_data_type(self.0.clone()),
+        )])
     }
 }
 
@@ -153,7 +155,9 @@ pub struct Encoded {
 
 impl Encoded {
     pub fn new(columns: &[(DataType, SortOptions)]) -> Result<Self> {
-        let converter = RowConverter::new(columns.iter().map(|(of, options)| SortField::new_with_options(of.clone(), *options)).collect())?;
+        let converter = RowConverter::new(
+            columns.iter().map(|(of, options)| SortField::new_with_options(of.clone(), *options)).collect(),
+        )?;
         let types: Vec<_> = columns.iter().map(|(of, _)| of.clone()).collect();
         let null = converter.convert_columns(&types.iter().map(|of| new_null_array(of, 1)).collect::<Vec<_>>())?;
         Ok(Self { converter, null, types })

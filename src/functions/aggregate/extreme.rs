@@ -38,10 +38,13 @@ impl<D: Domain, const MAX: bool> Extreme<D, MAX> {
 fn reduced(values: &ArrayRef, max: bool) -> Option<ArrayRef> {
     fn reduce<T: arrow::array::ArrowNumericType>(values: &PrimitiveArray<T>, max: bool) -> Option<ArrayRef> {
         let best = if max { compute::max(values) } else { compute::min(values) };
-        Some(Arc::new(PrimitiveArray::<T>::from_iter([best]).with_data_type(arrow::array::Array::data_type(values).clone())))
+        Some(Arc::new(
+            PrimitiveArray::<T>::from_iter([best]).with_data_type(arrow::array::Array::data_type(values).clone()),
+        ))
     }
     // The kernels put a NaN with its sign bit set below every number.
-    let has_nan = |values: &arrow::array::Float64Array| values.values().iter().fold(false, |any, value| any | value.is_nan());
+    let has_nan =
+        |values: &arrow::array::Float64Array| values.values().iter().fold(false, |any, value| any | value.is_nan());
     if values.data_type().is_floating() && arrow::array::AsArray::as_primitive_opt(values).is_none_or(has_nan) {
         return None;
     }

@@ -14,8 +14,19 @@ use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use super::{Aggregator, Factory, Rows};
 
 pub fn factory(call: Arc<AggregateFunctionExpr>, input: &Schema) -> Result<Factory> {
-    let no_rows = call.expressions().iter().map(|argument| Ok(new_empty_array(&argument.data_type(input)?))).collect::<Result<Vec<_>>>()?;
-    Ok(Arc::new(move || Ok(Box::new(Foreign { accumulator: accumulator(&call)?, call: Arc::clone(&call), no_rows: no_rows.clone(), groups: 0 }))))
+    let no_rows = call
+        .expressions()
+        .iter()
+        .map(|argument| Ok(new_empty_array(&argument.data_type(input)?)))
+        .collect::<Result<Vec<_>>>()?;
+    Ok(Arc::new(move || {
+        Ok(Box::new(Foreign {
+            accumulator: accumulator(&call)?,
+            call: Arc::clone(&call),
+            no_rows: no_rows.clone(),
+            groups: 0,
+        }))
+    }))
 }
 
 fn accumulator(call: &Arc<AggregateFunctionExpr>) -> Result<Box<dyn GroupsAccumulator>> {

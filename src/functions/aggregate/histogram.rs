@@ -66,7 +66,9 @@ impl Sketch {
 fn decode(state: &[u8]) -> Option<(f64, f64, impl Iterator<Item = (i32, u64)> + Clone)> {
     let (low, rest) = state.split_first_chunk()?;
     let (high, rest) = rest.split_first_chunk()?;
-    let mut numbers = rest.split_inclusive(|byte| *byte < 0x80).map(|bytes| bytes.iter().rev().fold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)));
+    let mut numbers = rest
+        .split_inclusive(|byte| *byte < 0x80)
+        .map(|bytes| bytes.iter().rev().fold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)));
     let mut key = LOWEST_KEY;
     let buckets = std::iter::from_fn(move || {
         key += numbers.next()? as i32;
@@ -82,14 +84,19 @@ fn percentile(state: &[u8], fraction: f64) -> Option<f64> {
         if rank == 0 || rank == total - 1 {
             return Some(if rank == 0 { least } else { greatest });
         }
-        let (key, tally) = buckets.clone().find(|(_, tally)| rank.checked_sub(tally / 2).map(|rest| rank = rest).is_none())?;
+        let (key, tally) =
+            buckets.clone().find(|(_, tally)| rank.checked_sub(tally / 2).map(|rest| rank = rest).is_none())?;
         let (sign, magnitude) = if key < 0 { (-1.0, !key as u64) } else { (1.0, key as u64) };
         let edge = sign * f64::from_bits(magnitude << DROPPED_BITS);
         if tally & 1 == 0 {
             return Some(edge);
         }
         let far_edge = sign * f64::from_bits(((magnitude + 1) << DROPPED_BITS) - 1);
-        Some(interpolate(edge.min(far_edge).max(least), edge.max(far_edge).min(greatest), (rank as f64 + 0.5) / (tally / 2) as f64))
+        Some(interpolate(
+            edge.min(far_edge).max(least),
+            edge.max(far_edge).min(greatest),
+            (rank as f64 + 0.5) / (tally / 2) as f64,
+        ))
     };
     let (rank, weight) = rank(fraction, total);
     if weight == 0.0 { value_at(rank) } else { Some(interpolate(value_at(rank)?, value_at(rank + 1)?, weight)) }
@@ -121,7 +128,8 @@ impl Aggregator for Histogram {
             let magnitude = (value.abs().to_bits() >> DROPPED_BITS) as i32;
             let off_edge = value.to_bits().trailing_zeros() < DROPPED_BITS;
             sketch.cover(value, value);
-            self.buckets += usize::from(sketch.add(if value < 0.0 { !magnitude } else { magnitude }, 2 + u64::from(off_edge)));
+            self.buckets +=
+                usize::from(sketch.add(if value < 0.0 { !magnitude } else { magnitude }, 2 + u64::from(off_edge)));
         });
         Ok(())
     }
@@ -149,7 +157,8 @@ impl Aggregator for Histogram {
     }
 
     fn finish(&self, states: &[ArrayRef]) -> Result<ArrayRef> {
-        let results: Float64Array = states[0].as_binary::<i64>().iter().map(|state| percentile(state?, self.fraction)).collect();
+        let results: Float64Array =
+            states[0].as_binary::<i64>().iter().map(|state| percentile(state?, self.fraction)).collect();
         Ok(cast(&results, &self.output)?)
     }
 

@@ -75,7 +75,9 @@ fn estimate(registers: &[u8]) -> u64 {
     // The correction for saturated registers is left out: it matters only near 2^64 values.
     let occupied = (1..=MAX_RANK).rev().fold(0.0, |sum, rank| 0.5 * (sum + with_rank(rank)));
     let empty_share = with_rank(0) / m;
-    let powers = std::iter::successors(Some((empty_share * empty_share, 1.0)), |(power, weight)| Some((power * power, weight * 2.0)));
+    let powers = std::iter::successors(Some((empty_share * empty_share, 1.0)), |(power, weight)| {
+        Some((power * power, weight * 2.0))
+    });
     let sigma = empty_share + powers.take(64).map(|(power, weight)| power * weight).sum::<f64>();
     (m * m / (2.0 * std::f64::consts::LN_2) / (occupied + m * sigma)).round() as u64
 }
@@ -93,7 +95,8 @@ impl Aggregator for HyperLogLog {
 
     fn update(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
         let hashes = stable_hashes(&arguments[..1])?;
-        rows.non_null(&arguments[0]).for_each(|row, group| self.sketches[group].add(entry_of(hashes[row]), &mut self.heap_bytes));
+        rows.non_null(&arguments[0])
+            .for_each(|row, group| self.sketches[group].add(entry_of(hashes[row]), &mut self.heap_bytes));
         Ok(())
     }
 
@@ -102,7 +105,11 @@ impl Aggregator for HyperLogLog {
         rows.for_each(|row, group| {
             let (state, sketch) = (states.value(row), &mut self.sketches[group]);
             if state.len() < REGISTERS {
-                return state.as_chunks().0.iter().for_each(|entry| sketch.add(u32::from_le_bytes(*entry), &mut self.heap_bytes));
+                return state
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .for_each(|entry| sketch.add(u32::from_le_bytes(*entry), &mut self.heap_bytes));
             }
             sketch.densify(&mut self.heap_bytes);
             if let Sketch::Registers(registers) = sketch {
@@ -129,7 +136,9 @@ impl Aggregator for HyperLogLog {
 
     fn finish(&self, states: &[ArrayRef]) -> Result<ArrayRef> {
         let count = |state: &[u8]| if state.len() < REGISTERS { state.len() as u64 / 4 } else { estimate(state) };
-        Ok(Arc::new(UInt64Array::from_iter_values(states[0].as_binary::<i64>().iter().map(|state| state.map_or(0, count)))))
+        Ok(Arc::new(UInt64Array::from_iter_values(
+            states[0].as_binary::<i64>().iter().map(|state| state.map_or(0, count)),
+        )))
     }
 
     fn result(&mut self) -> Result<ArrayRef> {

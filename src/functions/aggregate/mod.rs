@@ -33,8 +33,8 @@ use datafusion::logical_expr::AggregateUDF;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 
 pub use self::rows::Rows;
-pub use self::udaf::all;
 use self::udaf::Builtin;
+pub use self::udaf::all;
 
 /// The version of every built-in state's layout.
 pub const STATE_VERSION: u32 = 1;

@@ -143,7 +143,9 @@ impl<const N: usize> Aggregator for Moments<N> {
     }
 
     fn state(&mut self) -> Result<Vec<ArrayRef>> {
-        Ok((0..N).map(|at| Arc::new(Float64Array::from_iter_values(self.slots.iter().map(|slot| slot[at]))) as ArrayRef).collect())
+        Ok((0..N)
+            .map(|at| Arc::new(Float64Array::from_iter_values(self.slots.iter().map(|slot| slot[at]))) as ArrayRef)
+            .collect())
     }
 
     fn finish(&self, states: &[ArrayRef]) -> Result<ArrayRef> {

@@ -13,11 +13,25 @@ use super::{Aggregator, Rows};
 use crate::arrays::canonical_floats;
 
 pub fn aggregator(output: &DataType, fraction: f64) -> Box<dyn Aggregator> {
-    fn new<T: ArrowPrimitiveType>(kept: DataType, output: &DataType, fraction: f64, between: Between<T>) -> Box<dyn Aggregator> {
-        Box::new(Percentile::<T> { kept, output: output.clone(), fraction, between, groups: Vec::new(), value_count: 0 })
+    fn new<T: ArrowPrimitiveType>(
+        kept: DataType,
+        output: &DataType,
+        fraction: f64,
+        between: Between<T>,
+    ) -> Box<dyn Aggregator> {
+        Box::new(Percentile::<T> {
+            kept,
+            output: output.clone(),
+            fraction,
+            between,
+            groups: Vec::new(),
+            value_count: 0,
+        })
     }
     match *output {
-        DataType::Decimal32(precision, scale) | DataType::Decimal64(precision, scale) | DataType::Decimal128(precision, scale) => {
+        DataType::Decimal32(precision, scale)
+        | DataType::Decimal64(precision, scale)
+        | DataType::Decimal128(precision, scale) => {
             new::<Decimal128Type>(DataType::Decimal128(precision, scale), output, fraction, midpoint)
         }
         DataType::Decimal256(..) => new::<Decimal256Type>(output.clone(), output, fraction, midpoint),
@@ -50,7 +64,8 @@ pub fn rank(fraction: f64, count: u64) -> (u64, f64) {
     (position as u64, position.fract())
 }
 
-type Between<T> = fn(<T as ArrowPrimitiveType>::Native, <T as ArrowPrimitiveType>::Native, f64) -> <T as ArrowPrimitiveType>::Native;
+type Between<T> =
+    fn(<T as ArrowPrimitiveType>::Native, <T as ArrowPrimitiveType>::Native, f64) -> <T as ArrowPrimitiveType>::Native;
 
 struct Percentile<T: ArrowPrimitiveType> {
     kept: DataType,
@@ -110,7 +125,9 @@ impl<T: ArrowPrimitiveType> Aggregator for Percentile<T> {
     fn finish(&self, states: &[ArrayRef]) -> Result<ArrayRef> {
         let lists = states[0].as_list::<i64>();
         let values = lists.values().as_primitive::<T>().values();
-        let of_list = |bounds: &[i64]| select::<T>(&mut values[bounds[0] as usize..bounds[1] as usize].to_vec(), self.fraction, self.between);
+        let of_list = |bounds: &[i64]| {
+            select::<T>(&mut values[bounds[0] as usize..bounds[1] as usize].to_vec(), self.fraction, self.between)
+        };
         self.as_output(lists.value_offsets().windows(2).map(of_list).collect())
     }
 

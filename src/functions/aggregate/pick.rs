@@ -72,7 +72,13 @@ impl<T: Domain, V: Domain> Pick<T, V> {
                 (None, Some(_)) => null_time_wins,
                 (Some(_), None) => !null_time_wins,
                 _ => match (value(), kept_key::<V>(&slot.value)) {
-                    (Some(new), Some(old)) => if last { new > old } else { new < old },
+                    (Some(new), Some(old)) => {
+                        if last {
+                            new > old
+                        } else {
+                            new < old
+                        }
+                    }
                     (new, _) => new.is_some(),
                 },
             };

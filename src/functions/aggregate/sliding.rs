@@ -43,7 +43,8 @@ impl std::fmt::Debug for Sliding {
 
 impl Accumulator for Sliding {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.newer_rows.extend((0..values[0].len()).map(|row| values.iter().map(|column| column.slice(row, 1)).collect()));
+        self.newer_rows
+            .extend((0..values[0].len()).map(|row| values.iter().map(|column| column.slice(row, 1)).collect()));
         self.newer.get_mut().update(values, &Rows::ungrouped(values[0].len()))
     }
 
@@ -73,7 +74,9 @@ impl Accumulator for Sliding {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        let Some(older) = self.suffixes.last() else { return ScalarValue::try_from_array(&self.newer.get_mut().result()?, 0) };
+        let Some(older) = self.suffixes.last() else {
+            return ScalarValue::try_from_array(&self.newer.get_mut().result()?, 0);
+        };
         let mut frame = one_group(&self.call)?;
         frame.merge(older, &Rows::ungrouped(1))?;
         frame.merge(&self.newer.get_mut().state()?, &Rows::ungrouped(1))?;

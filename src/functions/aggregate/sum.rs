@@ -19,7 +19,9 @@ use crate::arrays::retype;
 pub fn input_type(kind: Kind, argument: &DataType) -> Result<DataType> {
     Ok(match argument {
         DataType::Dictionary(_, values) => return input_type(kind, values),
-        DataType::Decimal32(precision, scale) | DataType::Decimal64(precision, scale) => DataType::Decimal128(*precision, *scale),
+        DataType::Decimal32(precision, scale) | DataType::Decimal64(precision, scale) => {
+            DataType::Decimal128(*precision, *scale)
+        }
         DataType::Decimal128(..) | DataType::Decimal256(..) | DataType::Duration(_) => argument.clone(),
         DataType::Interval(_) if kind == Kind::Sum => DataType::Interval(IntervalUnit::MonthDayNano),
         signed if signed.is_signed_integer() || signed.is_null() => DataType::Int64,
@@ -39,8 +41,12 @@ pub fn aggregator(call: &Call) -> Result<Box<dyn Aggregator>> {
         DataType::Float64 if mean => total::<Float64Type>(call, |_, totals| Ok(float_mean(&totals, |sum| sum))),
         DataType::Int64 if mean => total::<Int64Type>(call, |_, totals| Ok(float_mean(&totals, |sum| sum as f64))),
         DataType::UInt64 if mean => total::<UInt64Type>(call, |_, totals| Ok(float_mean(&totals, |sum| sum as f64))),
-        DataType::Decimal128(..) if mean => total::<Decimal128Type>(call, |call, totals| exact_mean(call, &totals, i256::from_i128, i256::to_i128)),
-        DataType::Decimal256(..) if mean => total::<Decimal256Type>(call, |call, totals| exact_mean(call, &totals, |sum| sum, Some)),
+        DataType::Decimal128(..) if mean => {
+            total::<Decimal128Type>(call, |call, totals| exact_mean(call, &totals, i256::from_i128, i256::to_i128))
+        }
+        DataType::Decimal256(..) if mean => {
+            total::<Decimal256Type>(call, |call, totals| exact_mean(call, &totals, |sum| sum, Some))
+        }
         DataType::Float64 => total::<Float64Type>(call, sum),
         DataType::Int64 => total::<Int64Type>(call, sum),
         DataType::UInt64 => total::<UInt64Type>(call, sum),
@@ -52,7 +58,10 @@ pub fn aggregator(call: &Call) -> Result<Box<dyn Aggregator>> {
         }
         DataType::Interval(_) => {
             let part = Call { output: DataType::Int64, ..call.clone() };
-            Box::new(Components { totals: (0..3).map(|_| total::<Int64Type>(&part, sum)).collect(), call: call.clone() })
+            Box::new(Components {
+                totals: (0..3).map(|_| total::<Int64Type>(&part, sum)).collect(),
+                call: call.clone(),
+            })
         }
         other => return plan_err!("{} can't take values of type {other}", call.name),
     })
@@ -70,8 +79,12 @@ fn groups_with_input(counts: &[i64]) -> Option<NullBuffer> {
 fn as_output<T: ArrowPrimitiveType>(call: &Call, values: PrimitiveArray<T>) -> Result<ArrayRef> {
     let array = retype(&(Arc::new(values) as ArrayRef), &call.output)?;
     let fits = match call.output {
-        DataType::Decimal128(precision, _) => array.as_primitive::<Decimal128Type>().validate_decimal_precision(precision).is_ok(),
-        DataType::Decimal256(precision, _) => array.as_primitive::<Decimal256Type>().validate_decimal_precision(precision).is_ok(),
+        DataType::Decimal128(precision, _) => {
+            array.as_primitive::<Decimal128Type>().validate_decimal_precision(precision).is_ok()
+        }
+        DataType::Decimal256(precision, _) => {
+            array.as_primitive::<Decimal256Type>().validate_decimal_precision(precision).is_ok()
+        }
         _ => true,
     };
     if fits { Ok(array) } else { Err(overflow(call)) }
@@ -97,19 +110,26 @@ fn duration_mean(call: &Call, totals: Totals<Int64Type>) -> Result<ArrayRef> {
 }
 
 /// The mean at the result's scale, with halves rounded away from zero.
-fn exact_mean<T: Addend>(call: &Call, totals: &Totals<T>, widen: fn(T::Native) -> i256, narrow: fn(i256) -> Option<T::Native>) -> Result<ArrayRef> {
+fn exact_mean<T: Addend>(
+    call: &Call,
+    totals: &Totals<T>,
+    widen: fn(T::Native) -> i256,
+    narrow: fn(i256) -> Option<T::Native>,
+) -> Result<ArrayRef> {
     let scale = |of: &DataType| match of {
         DataType::Decimal128(_, scale) | DataType::Decimal256(_, scale) => *scale,
         _ => 0,
     };
     let twice_factor = 2 * 10i64.pow((scale(&call.output) - scale(&call.inputs[0])).unsigned_abs().into());
     let mean = |group: usize| {
-        let (wrapped, carry, count) = (widen(totals.wrapped.value(group)), totals.carries[group], totals.counts[group].max(1));
+        let (wrapped, carry, count) =
+            (widen(totals.wrapped.value(group)), totals.carries[group], totals.counts[group].max(1));
         let small = wrapped.to_i128().filter(|_| carry == 0).and_then(|sum| sum.checked_mul(twice_factor.into()));
         let twice_mean = match small {
             Some(scaled) => i256::from_i128(scaled / i128::from(count)),
             None => {
-                let sum = BigInt::from_signed_bytes_le(&wrapped.to_le_bytes()) + (BigInt::from(carry) << (8 * size_of::<T::Native>()));
+                let sum = BigInt::from_signed_bytes_le(&wrapped.to_le_bytes())
+                    + (BigInt::from(carry) << (8 * size_of::<T::Native>()));
                 i256::from_string(&(sum * twice_factor / count).to_string())?
             }
         };
@@ -137,12 +157,19 @@ impl Aggregator for Components {
         let Some(intervals) = arguments[0].as_primitive_opt::<IntervalMonthDayNanoType>() else {
             return self.totals[0].update(&[cast(&arguments[0], &DataType::Int64)?], rows);
         };
-        let parts: [fn(IntervalMonthDayNano) -> i64; 3] = [|of| of.months.into(), |of| of.days.into(), |of| of.nanoseconds];
-        self.totals.iter_mut().zip(parts).try_for_each(|(total, part)| total.update(&[Arc::new(intervals.unary::<_, Int64Type>(part))], rows))
+        let parts: [fn(IntervalMonthDayNano) -> i64; 3] =
+            [|of| of.months.into(), |of| of.days.into(), |of| of.nanoseconds];
+        self.totals
+            .iter_mut()
+            .zip(parts)
+            .try_for_each(|(total, part)| total.update(&[Arc::new(intervals.unary::<_, Int64Type>(part))], rows))
     }
 
     fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()> {
-        self.totals.iter_mut().zip(states.chunks(TOTAL_COLUMNS)).try_for_each(|(total, states)| total.merge(states, rows))
+        self.totals
+            .iter_mut()
+            .zip(states.chunks(TOTAL_COLUMNS))
+            .try_for_each(|(total, states)| total.merge(states, rows))
     }
 
     fn state(&mut self) -> Result<Vec<ArrayRef>> {
@@ -154,10 +181,12 @@ impl Aggregator for Components {
         let parts = parts.collect::<Result<Vec<_>>>()?;
         let [months, days, nanoseconds] = &parts[..] else { return Ok(Arc::clone(&parts[0])) };
         let interval = |group| {
-            let [months, days, nanoseconds] = [months, days, nanoseconds].map(|part| part.as_primitive::<Int64Type>().value(group));
+            let [months, days, nanoseconds] =
+                [months, days, nanoseconds].map(|part| part.as_primitive::<Int64Type>().value(group));
             Some(IntervalMonthDayNano::new(months.try_into().ok()?, days.try_into().ok()?, nanoseconds))
         };
-        let intervals = (0..months.len()).map(interval).collect::<Option<Vec<_>>>().ok_or_else(|| overflow(&self.call))?;
+        let intervals =
+            (0..months.len()).map(interval).collect::<Option<Vec<_>>>().ok_or_else(|| overflow(&self.call))?;
         Ok(Arc::new(PrimitiveArray::<IntervalMonthDayNanoType>::new(intervals.into(), months.nulls().cloned())))
     }
 

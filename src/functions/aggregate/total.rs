@@ -41,10 +41,13 @@ impl Addend for Int64Type {
     fn quick_sum(values: &Int64Array) -> Option<i64> {
         // Fewer than 2^16 values within ±2^47 can't wrap.
         const BOUND: i64 = 1 << 47;
-        let fold = |(sum, spread): (i64, i64), &value: &i64| (sum.wrapping_add(value), spread | value.wrapping_add(BOUND));
+        let fold =
+            |(sum, spread): (i64, i64), &value: &i64| (sum.wrapping_add(value), spread | value.wrapping_add(BOUND));
         let (sum, spread) = values.values().iter().fold((0, 0), fold);
         let safe = (0..2 * BOUND).contains(&spread) && values.len() < 1 << 16;
-        safe.then(|| if arrow::array::Array::null_count(values) == 0 { sum } else { arrow::compute::sum(values).unwrap_or(0) })
+        safe.then(|| {
+            if arrow::array::Array::null_count(values) == 0 { sum } else { arrow::compute::sum(values).unwrap_or(0) }
+        })
     }
 }
 
@@ -94,7 +97,11 @@ pub struct Totals<'a, T: Addend> {
 impl<'a, T: Addend> Totals<'a, T> {
     pub fn of(states: &'a [ArrayRef]) -> Self {
         let integers = |at: usize| &states[at].as_primitive::<Int64Type>().values()[..];
-        Self { wrapped: states[0].as_primitive(), counts: integers(1), carries: if T::EXACT { integers(2) } else { &[] } }
+        Self {
+            wrapped: states[0].as_primitive(),
+            counts: integers(1),
+            carries: if T::EXACT { integers(2) } else { &[] },
+        }
     }
 }
 
@@ -129,7 +136,8 @@ impl<T: Addend> Aggregator for Total<T> {
 
     fn update(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
         let (array, rows) = (arguments[0].as_primitive::<T>(), rows.non_null(&arguments[0]));
-        let (values, slots, carries): (&[T::Native], &mut [_], &mut [_]) = (array.values(), &mut self.slots, &mut self.carries);
+        let (values, slots, carries): (&[T::Native], &mut [_], &mut [_]) =
+            (array.values(), &mut self.slots, &mut self.carries);
         if rows.is_ungrouped() {
             let mut carry = 0;
             match rows.is_whole(array).then(|| T::quick_sum(array)).flatten() {

@@ -11,7 +11,10 @@ use datafusion::error::Result;
 use datafusion::functions_aggregate::all_default_aggregate_functions;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::utils::AggregateOrderSensitivity;
-use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, ColumnarValue, GroupsAccumulator, Signature, StatisticsArgs, Volatility};
+use datafusion::logical_expr::{
+    Accumulator, AggregateUDF, AggregateUDFImpl, ColumnarValue, GroupsAccumulator, Signature, StatisticsArgs,
+    Volatility,
+};
 
 use super::accumulator::{Grouped, Ungrouped};
 use super::bits::Operation;
@@ -75,7 +78,11 @@ pub fn all() -> Vec<AggregateUDF> {
             (Some(stock), _) => stock.signature().clone(),
             (None, _) => Signature::any(2, Volatility::Immutable),
         };
-        let aliases = stock.iter().flat_map(|stock| stock.aliases().to_vec()).chain(more_names.iter().map(ToString::to_string)).collect();
+        let aliases = stock
+            .iter()
+            .flat_map(|stock| stock.aliases().to_vec())
+            .chain(more_names.iter().map(ToString::to_string))
+            .collect();
         Builtin { name, aliases, kind, signature, stock }.into()
     };
     FUNCTIONS.iter().map(function).collect()
@@ -118,11 +125,17 @@ impl Builtin {
         let mut call = self.typed_call(args.name, args.expr_fields, &args.return_field, args.is_distinct);
         call.ignore_nulls = args.ignore_nulls;
         if self.takes_order_by() {
-            call.order = args.order_bys.iter().map(|sort| Ok((sort.expr.data_type(args.schema)?, sort.options))).collect::<Result<_>>()?;
+            call.order = args
+                .order_bys
+                .iter()
+                .map(|sort| Ok((sort.expr.data_type(args.schema)?, sort.options)))
+                .collect::<Result<_>>()?;
         }
         if let (Kind::Percentile | Kind::ApproxPercentile, Some(fraction)) = (self.kind, args.exprs.get(1)) {
             call.fraction = match fraction.evaluate(&RecordBatch::new_empty(Schema::empty().into())) {
-                Ok(ColumnarValue::Scalar(ScalarValue::Float64(Some(fraction)))) if (0.0..=1.0).contains(&fraction) => fraction,
+                Ok(ColumnarValue::Scalar(ScalarValue::Float64(Some(fraction)))) if (0.0..=1.0).contains(&fraction) => {
+                    fraction
+                }
                 _ => return plan_err!("the percentile in {} must be a constant from 0 to 1", self.name),
             };
             if args.order_bys.first().is_some_and(|sort| sort.options.descending) {
@@ -189,7 +202,11 @@ impl AggregateUDFImpl for Builtin {
 
     fn order_sensitivity(&self) -> AggregateOrderSensitivity {
         // "Beneficial" gets the ordering columns passed in, without a sort.
-        if self.takes_order_by() { AggregateOrderSensitivity::Beneficial } else { AggregateOrderSensitivity::Insensitive }
+        if self.takes_order_by() {
+            AggregateOrderSensitivity::Beneficial
+        } else {
+            AggregateOrderSensitivity::Insensitive
+        }
     }
 
     fn with_beneficial_ordering(self: Arc<Self>, _: bool) -> Result<Option<Arc<dyn AggregateUDFImpl>>> {
@@ -203,7 +220,11 @@ impl AggregateUDFImpl for Builtin {
         let mut call = self.typed_call(args.name, args.input_fields, &args.return_field, args.is_distinct);
         call.order = args.ordering_fields.iter().map(|field| (field.data_type().clone(), Default::default())).collect();
         let columns = call.aggregator()?.state()?;
-        Ok(columns.iter().enumerate().map(|(at, column)| Field::new(format!("{}[{at}]", args.name), column.data_type().clone(), true).into()).collect())
+        Ok(columns
+            .iter()
+            .enumerate()
+            .map(|(at, column)| Field::new(format!("{}[{at}]", args.name), column.data_type().clone(), true).into())
+            .collect())
     }
 
     fn accumulator(&self, args: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {

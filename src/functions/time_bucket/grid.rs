@@ -55,7 +55,8 @@ impl Clock {
             let unit = if self.ticks_per_day == 1 { "days, for a date" } else { "the timestamp's unit" };
             return exec_err!("time_bucket: the {role} must be a whole number of {unit}");
         }
-        let ticks = i128::from(interval.days) * i128::from(self.ticks_per_day) + i128::from(interval.nanoseconds / nanos_per_tick);
+        let ticks = i128::from(interval.days) * i128::from(self.ticks_per_day)
+            + i128::from(interval.nanoseconds / nanos_per_tick);
         ticks.try_into().map_err(|_| exec_datafusion_err!("time_bucket: the {role} is too large"))
     }
 
@@ -108,7 +109,12 @@ pub struct Grid {
 }
 
 impl Grid {
-    pub fn new(clock: Clock, width: IntervalMonthDayNano, origin: Option<i64>, offset: IntervalMonthDayNano) -> Result<Self> {
+    pub fn new(
+        clock: Clock,
+        width: IntervalMonthDayNano,
+        origin: Option<i64>,
+        offset: IntervalMonthDayNano,
+    ) -> Result<Self> {
         let monthly = width.months != 0;
         if monthly && (width.days != 0 || width.nanoseconds != 0) {
             return exec_err!("time_bucket: a width in months can't also have days or a time");
@@ -118,12 +124,23 @@ impl Grid {
             return exec_err!("time_bucket: the width must be greater than 0");
         }
         let origin = match origin {
-            Some(origin) => clock.instants(origin, clock.input_zone).and_then(|(_, instant)| clock.wall_clock(instant, clock.grid_zone)),
+            Some(origin) => clock
+                .instants(origin, clock.input_zone)
+                .and_then(|(_, instant)| clock.wall_clock(instant, clock.grid_zone)),
             None => Some(DEFAULT_ORIGIN_DAY * clock.ticks_per_day),
         };
         let origin = origin.and_then(|origin| if monthly { clock.month_number(origin) } else { Some(origin) });
-        let phase = origin.ok_or_else(|| exec_datafusion_err!("time_bucket: the origin is out of range"))?.rem_euclid(width);
-        Ok(Self { clock, monthly, width, phase, offset_months: offset.months, offset_ticks: clock.ticks(offset, "offset")?, recent: Cell::new(None) })
+        let phase =
+            origin.ok_or_else(|| exec_datafusion_err!("time_bucket: the origin is out of range"))?.rem_euclid(width);
+        Ok(Self {
+            clock,
+            monthly,
+            width,
+            phase,
+            offset_months: offset.months,
+            offset_ticks: clock.ticks(offset, "offset")?,
+            recent: Cell::new(None),
+        })
     }
 
     /// The start of the bucket that holds `time`, or `None` if it is out of range.
@@ -146,10 +163,15 @@ impl Grid {
 
     #[inline]
     fn wall_clock_start(&self, local: i64) -> Option<i64> {
-        let shifted = self.clock.add_months(local, self.offset_months.checked_neg()?)?.checked_sub(self.offset_ticks)?;
+        let shifted =
+            self.clock.add_months(local, self.offset_months.checked_neg()?)?.checked_sub(self.offset_ticks)?;
         let start = if self.monthly {
             let month = floor_to(self.clock.month_number(shifted)?, self.width, self.phase)?;
-            self.clock.midnight(NaiveDate::from_ymd_opt(month.div_euclid(12).try_into().ok()?, month.rem_euclid(12) as u32 + 1, 1)?)?
+            self.clock.midnight(NaiveDate::from_ymd_opt(
+                month.div_euclid(12).try_into().ok()?,
+                month.rem_euclid(12) as u32 + 1,
+                1,
+            )?)?
         } else {
             floor_to(shifted, self.width, self.phase)?
         };

@@ -65,7 +65,9 @@ impl TimeBucket {
             let text = argument.try_as_str().flatten();
             let repeated = if let Some(named) = text.and_then(|name| name.parse().ok()) {
                 zone.replace(Zone(named)).is_some()
-            } else if let Some(time) = (argument.data_type() != INTERVAL).then(|| argument.cast_to(time_type).ok()).flatten() {
+            } else if let Some(time) =
+                (argument.data_type() != INTERVAL).then(|| argument.cast_to(time_type).ok()).flatten()
+            {
                 origin.replace(ordinals(&time.to_array()?)?[0]).is_some()
             } else if let Ok(shift) = interval(argument) {
                 offset.replace(shift).is_some()
@@ -73,11 +75,15 @@ impl TimeBucket {
                 return exec_err!("time_bucket: '{argument}' is not a time zone, an origin or an offset");
             };
             if repeated {
-                return exec_err!("time_bucket takes one zone, one origin and one offset at most; '{argument}' is a second");
+                return exec_err!(
+                    "time_bucket takes one zone, one origin and one offset at most; '{argument}' is a second"
+                );
             }
         }
         let clock = match time_type {
-            DataType::Timestamp(unit, None) if zone.is_some() => Clock::timestamps(*unit, Some(Zone(self.session_zone.parse()?)), zone),
+            DataType::Timestamp(unit, None) if zone.is_some() => {
+                Clock::timestamps(*unit, Some(Zone(self.session_zone.parse()?)), zone)
+            }
             DataType::Timestamp(unit, _) => Clock::timestamps(*unit, None, zone),
             _ if zone.is_some() => return exec_err!("time_bucket: a date has no time zone; cast it to TIMESTAMPTZ"),
             _ => Clock::dates(),
@@ -107,7 +113,11 @@ impl ScalarUDFImpl for TimeBucket {
     }
 
     fn coerce_types(&self, types: &[DataType]) -> Result<Vec<DataType>> {
-        let usage = || plan_err!("use time_bucket(interval, timestamp or date [, zone] [, origin] [, offset]) or time_bucket(integer, integer [, offset])");
+        let usage = || {
+            plan_err!(
+                "use time_bucket(interval, timestamp or date [, zone] [, origin] [, offset]) or time_bucket(integer, integer [, offset])"
+            )
+        };
         let [width, time, rest @ ..] = types else { return usage() };
         let is_interval = |of: &DataType| matches!(of, DataType::Interval(_) | DataType::Duration(_));
         if time.is_integer() && rest.len() <= 1 && types.iter().all(|of| of.is_integer() || of.is_null()) {
@@ -116,10 +126,15 @@ impl ScalarUDFImpl for TimeBucket {
         let time = match time {
             DataType::Timestamp(..) => time.clone(),
             DataType::Date32 | DataType::Date64 => DataType::Date32,
-            text if text.is_string() || text.is_null() => DataType::Timestamp(TimeUnit::Microsecond, Some(Arc::clone(&self.session_zone))),
+            text if text.is_string() || text.is_null() => {
+                DataType::Timestamp(TimeUnit::Microsecond, Some(Arc::clone(&self.session_zone)))
+            }
             _ => return usage(),
         };
-        if rest.len() > 3 || !(is_interval(width) || width.is_string() || width.is_null()) || rest.iter().any(DataType::is_numeric) {
+        if rest.len() > 3
+            || !(is_interval(width) || width.is_string() || width.is_null())
+            || rest.iter().any(DataType::is_numeric)
+        {
             return usage();
         }
         let rest = rest.iter().map(|of| if is_interval(of) { INTERVAL } else { of.clone() });
@@ -145,7 +160,8 @@ impl ScalarUDFImpl for TimeBucket {
         if call.args.iter().enumerate().all(|(at, argument)| at == 1 || matches!(argument, ColumnarValue::Scalar(_))) {
             return Ok(bucket_with_grid_of(0, &times)?.into());
         }
-        let starts = (0..times.len()).map(|row| bucket_with_grid_of(row, &times.slice(row, 1))).collect::<Result<Vec<_>>>()?;
+        let starts =
+            (0..times.len()).map(|row| bucket_with_grid_of(row, &times.slice(row, 1))).collect::<Result<Vec<_>>>()?;
         Ok(arrow::compute::concat(&starts.iter().map(AsRef::as_ref).collect::<Vec<_>>())?.into())
     }
 }

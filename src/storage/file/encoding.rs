@@ -22,24 +22,38 @@ pub fn file_schema(schema: &Schema) -> SchemaRef {
         DataType::Interval(IntervalUnit::MonthDayNano) => DataType::FixedSizeBinary(16),
         other => other.clone(),
     };
-    let field = |field: &Arc<Field>| field.as_ref().clone().with_data_type(map_leaf_types(field.data_type(), &as_written));
+    let field =
+        |field: &Arc<Field>| field.as_ref().clone().with_data_type(map_leaf_types(field.data_type(), &as_written));
     Arc::new(Schema::new(schema.fields().iter().map(field).collect::<Vec<_>>()))
 }
 
 /// Refuses a type that can't make the trip to a file and back, before any row depends on it.
 pub fn check_storable(name: &str, data_type: &DataType) -> Result<()> {
-    if data_type.is_integer() || data_type.is_floating() || data_type.is_string() || matches!(data_type, DataType::Boolean | DataType::Timestamp(..)) {
+    if data_type.is_integer()
+        || data_type.is_floating()
+        || data_type.is_string()
+        || matches!(data_type, DataType::Boolean | DataType::Timestamp(..))
+    {
         return Ok(());
     }
     let round_trip = || {
         // The Parquet writer panics on these.
-        let unwritable = |leaf: &DataType| matches!(leaf, DataType::Union(..) | DataType::RunEndEncoded(..) | DataType::ListView(_) | DataType::LargeListView(_));
-        if map_leaf_types(data_type, &|leaf| if unwritable(leaf) { DataType::Null } else { leaf.clone() }) != *data_type {
+        let unwritable = |leaf: &DataType| {
+            matches!(
+                leaf,
+                DataType::Union(..) | DataType::RunEndEncoded(..) | DataType::ListView(_) | DataType::LargeListView(_)
+            )
+        };
+        if map_leaf_types(data_type, &|leaf| if unwritable(leaf) { DataType::Null } else { leaf.clone() }) != *data_type
+        {
             refuse!("Parquet has no such type");
         }
         let schema = Arc::new(Schema::new(vec![Field::new("value", data_type.clone(), true)]));
         let mut writer = ArrowWriter::try_new(Vec::new(), file_schema(&schema), None)?;
-        writer.write(&retype_batch(&RecordBatch::try_new(Arc::clone(&schema), vec![new_null_array(data_type, 1)])?, &file_schema(&schema))?)?;
+        writer.write(&retype_batch(
+            &RecordBatch::try_new(Arc::clone(&schema), vec![new_null_array(data_type, 1)])?,
+            &file_schema(&schema),
+        )?)?;
         for batch in ParquetRecordBatchReader::try_new(bytes::Bytes::from(writer.into_inner()?), 1)? {
             retype_batch(&batch?, &schema)?;
         }
@@ -60,13 +74,20 @@ pub fn properties(sample: &RecordBatch) -> Result<WriterProperties> {
     for (field, column) in sample.schema_ref().fields().iter().zip(sample.columns()) {
         let path = || ColumnPath::from(field.name().as_str());
         match field.data_type() {
-            DataType::LargeBinary => settings = settings.set_column_dictionary_enabled(path(), false).set_column_statistics_enabled(path(), EnabledStatistics::None),
+            DataType::LargeBinary => {
+                settings = settings
+                    .set_column_dictionary_enabled(path(), false)
+                    .set_column_statistics_enabled(path(), EnabledStatistics::None)
+            }
             DataType::Boolean | DataType::Float16 | DataType::Interval(_) => {}
             narrow if has_ordinals(narrow) => {
                 let plain = if narrow.is_floating() { Encoding::PLAIN } else { Encoding::DELTA_BINARY_PACKED };
                 settings = settings
                     .set_column_compression(path(), Compression::UNCOMPRESSED)
-                    .set_column_dictionary_enabled(path(), dictionary_pays(&column.slice(0, column.len().min(SAMPLE_ROWS)))?)
+                    .set_column_dictionary_enabled(
+                        path(),
+                        dictionary_pays(&column.slice(0, column.len().min(SAMPLE_ROWS)))?,
+                    )
                     .set_column_encoding(path(), plain);
             }
             _ => {}

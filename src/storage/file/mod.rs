@@ -20,6 +20,7 @@ use uuid::Uuid;
 
 pub use self::encoding::check_storable;
 pub use self::prune::prune;
+pub use self::reader::read_row_group;
 pub use self::writer::{Content, PieceWriter};
 use super::garbage::Garbage;
 use super::{Store, layout};
@@ -113,7 +114,15 @@ impl Files {
         const EXPECTED_ENTRIES: usize = 8192;
         let cache = quick_cache::sync::Cache::with_weighter(EXPECTED_ENTRIES, memory.cache_bytes() as u64, ArrayBytes);
         let cache_memory = Mutex::new(memory.reserve("Runfold run cache"));
-        Arc::new(Self { store, memory, read_only, in_use: Mutex::default(), garbage: Garbage::default(), cache, cache_memory })
+        Arc::new(Self {
+            store,
+            memory,
+            read_only,
+            in_use: Mutex::default(),
+            garbage: Garbage::default(),
+            cache,
+            cache_memory,
+        })
     }
 
     pub fn store(&self) -> &Store {
@@ -131,7 +140,12 @@ impl Files {
     fn handle(self: &Arc<Self>, info: FileInfo) -> Arc<DataFile> {
         let mut in_use = self.in_use.lock();
         in_use.get(&info.id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let file = Arc::new(DataFile { info, files: Arc::clone(self), committed: AtomicBool::new(false), footer: Default::default() });
+            let file = Arc::new(DataFile {
+                info,
+                files: Arc::clone(self),
+                committed: AtomicBool::new(false),
+                footer: Default::default(),
+            });
             in_use.insert(info.id, Arc::downgrade(&file));
             file
         })

@@ -29,7 +29,12 @@ pub struct ColumnBounds {
 
 fn has_reliable_bounds(data_type: &DataType) -> bool {
     use DataType::*;
-    data_type.is_integer() || data_type.is_string() || matches!(data_type, Boolean | Float32 | Float64 | Date32 | Timestamp(..) | Time64(_) | Decimal128(..) | Binary)
+    data_type.is_integer()
+        || data_type.is_string()
+        || matches!(
+            data_type,
+            Boolean | Float32 | Float64 | Date32 | Timestamp(..) | Time64(_) | Decimal128(..) | Binary
+        )
 }
 
 impl Footer {
@@ -39,9 +44,12 @@ impl Footer {
             if !has_reliable_bounds(field.data_type()) {
                 return None;
             }
-            let converter = StatisticsConverter::try_new(field.name(), self.metadata.schema(), self.metadata.parquet_schema()).ok()?;
+            let converter =
+                StatisticsConverter::try_new(field.name(), self.metadata.schema(), self.metadata.parquet_schema())
+                    .ok()?;
             let row_groups = self.metadata.metadata().row_groups();
-            let has_nan: BooleanArray = (0..row_groups.len()).map(|row_group| Some(self.nans.contains(&(row_group, column)))).collect();
+            let has_nan: BooleanArray =
+                (0..row_groups.len()).map(|row_group| Some(self.nans.contains(&(row_group, column)))).collect();
             let ends = [converter.row_group_mins(row_groups), converter.row_group_maxes(row_groups)];
             let [mins, maxes] = ends.map(|end| nullif(&end.ok()?, &has_nan).ok());
             Some(ColumnBounds { ends: [mins?, maxes?], nulls: converter.row_group_null_counts(row_groups).ok()? })
@@ -66,13 +74,18 @@ struct Containers<'a> {
 impl Containers<'_> {
     /// Each container's least (0) or greatest (1) value.
     fn ends(&self, column: &Column, end: usize) -> Option<ArrayRef> {
-        let (column, field) = self.schema.column_with_name(&column.name).filter(|(_, field)| has_reliable_bounds(field.data_type()))?;
+        let (column, field) =
+            self.schema.column_with_name(&column.name).filter(|(_, field)| has_reliable_bounds(field.data_type()))?;
         let unknown = new_null_array(field.data_type(), 1);
         let (mut arrays, mut picks, mut previous) = (Vec::new(), Vec::new(), None);
         for container in &self.all {
             let (array, row) = match container {
-                Container::Block(footer, row_group) => footer.bounds(column).map_or((&unknown, 0), |bounds| (&bounds.ends[end], *row_group)),
-                Container::Batch(batch) if self.content == Content::Runs && column == 0 => (batch.column(0), end * (batch.num_rows() - 1)),
+                Container::Block(footer, row_group) => {
+                    footer.bounds(column).map_or((&unknown, 0), |bounds| (&bounds.ends[end], *row_group))
+                }
+                Container::Batch(batch) if self.content == Content::Runs && column == 0 => {
+                    (batch.column(0), end * (batch.num_rows() - 1))
+                }
                 Container::Batch(_) => (&unknown, 0),
             };
             if !previous.replace(array).is_some_and(|previous| Arc::ptr_eq(previous, array)) {
@@ -100,7 +113,10 @@ impl PruningStatistics for Containers<'_> {
     fn null_counts(&self, column: &Column) -> Option<ArrayRef> {
         let column = self.schema.index_of(&column.name).ok()?;
         let count = |container: &Container| match container {
-            Container::Block(footer, row_group) => footer.bounds(column).filter(|bounds| bounds.nulls.is_valid(*row_group)).map(|bounds| bounds.nulls.value(*row_group)),
+            Container::Block(footer, row_group) => footer
+                .bounds(column)
+                .filter(|bounds| bounds.nulls.is_valid(*row_group))
+                .map(|bounds| bounds.nulls.value(*row_group)),
             Container::Batch(batch) => Some(batch.column(column).logical_null_count() as u64),
         };
         Some(Arc::new(self.all.iter().map(count).collect::<UInt64Array>()))
@@ -120,12 +136,28 @@ impl PruningStatistics for Containers<'_> {
 
 /// The pieces that may hold a row passing `filter`, each cut down to the blocks that may.
 /// `schema` gives the filter's names for the pieces' leading columns.
-pub async fn prune(pieces: Pieces, content: Content, schema: &SchemaRef, filter: Option<&Arc<dyn PhysicalExpr>>) -> Result<Pieces> {
+pub async fn prune(
+    pieces: Pieces,
+    content: Content,
+    schema: &SchemaRef,
+    filter: Option<&Arc<dyn PhysicalExpr>>,
+) -> Result<Pieces> {
     let builder = PruningPredicateBuilder::new().with_file_schema(Arc::clone(schema));
-    let Some(predicate) = filter.filter(|_| !pieces.is_empty()).and_then(|filter| builder.build(Arc::clone(filter))) else { return Ok(pieces) };
-    let mut unread: Vec<_> = pieces.iter().flat_map(|piece| piece.blocks()).filter(|block| !block.file.footer.initialized()).map(|block| Arc::clone(&block.file)).collect();
+    let Some(predicate) = filter.filter(|_| !pieces.is_empty()).and_then(|filter| builder.build(Arc::clone(filter)))
+    else {
+        return Ok(pieces);
+    };
+    let mut unread: Vec<_> = pieces
+        .iter()
+        .flat_map(|piece| piece.blocks())
+        .filter(|block| !block.file.footer.initialized())
+        .map(|block| Arc::clone(&block.file))
+        .collect();
     unread.dedup_by_key(|file| file.info.id);
-    futures::stream::iter(unread).map(Ok).try_for_each_concurrent(CONCURRENT_FOOTERS, |file| async move { file.footer().await.map(drop) }).await?;
+    futures::stream::iter(unread)
+        .map(Ok)
+        .try_for_each_concurrent(CONCURRENT_FOOTERS, |file| async move { file.footer().await.map(drop) })
+        .await?;
     let mut all = Vec::new();
     for piece in &pieces {
         all.extend(piece.batch().map(Container::Batch));

@@ -37,19 +37,24 @@ impl DataFile {
         let store = self.files.store();
         match store.read_ranges(&self.name(), ranges).await {
             Ok(Some(parts)) => Ok(parts),
-            Ok(None) if self.files.read_only && store.is_remote() => {
-                Err(Error::new(ErrorKind::Conflict, format!("{} was replaced while this statement was reading; run it again", store.describe(&self.name()))))
-            }
+            Ok(None) if self.files.read_only && store.is_remote() => Err(Error::new(
+                ErrorKind::Conflict,
+                format!("{} was replaced while this statement was reading; run it again", store.describe(&self.name())),
+            )),
             Ok(None) => Err(self.damaged("it is missing")),
             Err(error) => match store.head(&self.name()).await {
-                Ok(Some(object)) if object.size != self.info.size => Err(self.damaged(format!("it has {} bytes, not {}", object.size, self.info.size))),
+                Ok(Some(object)) if object.size != self.info.size => {
+                    Err(self.damaged(format!("it has {} bytes, not {}", object.size, self.info.size)))
+                }
                 _ => Err(error),
             },
         }
     }
 
     pub(super) async fn footer(&self) -> Result<&Footer> {
-        let load = || async { self.parse_footer(&self.fetch(std::slice::from_ref(&(self.info.footer_start..self.info.size))).await?[0]) };
+        let load = || async {
+            self.parse_footer(&self.fetch(std::slice::from_ref(&(self.info.footer_start..self.info.size))).await?[0])
+        };
         self.footer.get_or_try_init(load).await
     }
 
@@ -60,13 +65,22 @@ impl DataFile {
         // The last 8 bytes are Parquet's length and magic number.
         let metadata = ParquetMetaDataReader::decode_metadata(&bytes[..bytes.len() - 8])?;
         let entries = metadata.file_metadata().key_value_metadata().into_iter().flatten();
-        let entry = |key: &str| entries.clone().find(|entry| entry.key == key).and_then(|entry| entry.value.as_deref()).unwrap_or_default();
+        let entry = |key: &str| {
+            entries.clone().find(|entry| entry.key == key).and_then(|entry| entry.value.as_deref()).unwrap_or_default()
+        };
         check_format(entry(FORMAT_KEY).parse().map_err(|error| self.damaged(error))?, &self.name())?;
         let checksums = hex::decode(entry(CHECKSUMS_KEY)).map_err(|error| self.damaged(error))?;
-        let pair = |text: &str| text.split_once(':').and_then(|(row_group, column)| Some((row_group.parse().ok()?, column.parse().ok()?)));
+        let pair = |text: &str| {
+            text.split_once(':').and_then(|(row_group, column)| Some((row_group.parse().ok()?, column.parse().ok()?)))
+        };
         let nans = entry(NANS_KEY).split(' ').filter_map(pair).collect();
         let metadata = ArrowReaderMetadata::try_new(Arc::new(metadata), Default::default())?;
-        Ok(Footer { bounds: metadata.schema().fields().iter().map(|_| OnceLock::new()).collect(), metadata, checksums, nans })
+        Ok(Footer {
+            bounds: metadata.schema().fields().iter().map(|_| OnceLock::new()).collect(),
+            metadata,
+            checksums,
+            nans,
+        })
     }
 
     /// Checks bytes that start at a span's boundary and should reach `range.end`.
@@ -84,14 +98,20 @@ impl DataFile {
 
     async fn read_verified(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         let (footer, span) = (self.footer().await?, CHECKSUM_SPAN as u64);
-        let mut widened: Vec<Range<u64>> = ranges.iter().map(|range| range.start / span * span..range.end.next_multiple_of(span).min(self.info.footer_start)).collect();
+        let mut widened: Vec<Range<u64>> = ranges
+            .iter()
+            .map(|range| range.start / span * span..range.end.next_multiple_of(span).min(self.info.footer_start))
+            .collect();
         widened.sort_by_key(|range| range.start);
-        widened.dedup_by(|next, previous| (next.start <= previous.end).then(|| previous.end = previous.end.max(next.end)).is_some());
+        widened.dedup_by(|next, previous| {
+            (next.start <= previous.end).then(|| previous.end = previous.end.max(next.end)).is_some()
+        });
         let fetched = self.fetch(&widened).await?;
         widened.iter().zip(&fetched).try_for_each(|(range, bytes)| self.verify(footer, range, bytes))?;
         let cut = |range: &Range<u64>| {
             let holder = widened.partition_point(|wide| wide.start <= range.start) - 1;
-            fetched[holder].slice((range.start - widened[holder].start) as usize..(range.end - widened[holder].start) as usize)
+            fetched[holder]
+                .slice((range.start - widened[holder].start) as usize..(range.end - widened[holder].start) as usize)
         };
         Ok(ranges.iter().map(cut).collect())
     }
@@ -99,9 +119,29 @@ impl DataFile {
     /// The whole file from the store, verified.
     pub(in crate::storage) async fn read_whole(&self) -> Result<Bytes> {
         let bytes = self.fetch(std::slice::from_ref(&(0..self.info.size))).await?.remove(0);
-        let (data, footer) = bytes.split_at_checked(self.info.footer_start as usize).ok_or_else(|| self.damaged("it is cut short"))?;
+        let (data, footer) =
+            bytes.split_at_checked(self.info.footer_start as usize).ok_or_else(|| self.damaged("it is cut short"))?;
         self.verify(&self.parse_footer(footer)?, &(0..self.info.footer_start), data)?;
         Ok(bytes)
+    }
+}
+
+/// Fetches one row group of any Parquet file and returns its decoder; `None` if it has no rows.
+pub async fn read_row_group<F: Future<Output = Result<Vec<Bytes>>>>(
+    metadata: ArrowReaderMetadata,
+    row_group: usize,
+    columns: ProjectionMask,
+    batch_rows: usize,
+    fetch: impl Fn(Vec<Range<u64>>) -> F,
+) -> Result<Option<ParquetRecordBatchReader>> {
+    let builder = ParquetPushDecoderBuilder::new_with_metadata(metadata).with_row_groups(vec![row_group]);
+    let mut decoder = builder.with_projection(columns).with_batch_size(batch_rows).build()?;
+    loop {
+        match decoder.try_next_reader()? {
+            DecodeResult::Data(reader) => return Ok(Some(reader)),
+            DecodeResult::NeedsData(ranges) => decoder.push_ranges(ranges.clone(), fetch(ranges).await?)?,
+            DecodeResult::Finished => return Ok(None),
+        }
     }
 }
 
@@ -110,30 +150,29 @@ impl Block {
     async fn decoder(&self, columns: &[usize], batch_rows: usize) -> Result<ParquetRecordBatchReader> {
         let metadata = self.file.footer().await?.metadata.clone();
         let mask = ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied());
-        let builder = ParquetPushDecoderBuilder::new_with_metadata(metadata).with_row_groups(vec![self.row_group]);
-        let mut decoder = builder.with_projection(mask).with_batch_size(batch_rows).build()?;
-        loop {
-            match decoder.try_next_reader()? {
-                DecodeResult::Data(reader) => return Ok(reader),
-                DecodeResult::NeedsData(ranges) => {
-                    let bytes = self.file.read_verified(&ranges).await?;
-                    decoder.push_ranges(ranges, bytes)?;
-                }
-                DecodeResult::Finished => return Err(self.file.damaged("a row group is empty")),
-            }
-        }
+        let fetch = |ranges: Vec<Range<u64>>| async move { self.file.read_verified(&ranges).await };
+        read_row_group(metadata, self.row_group, mask, batch_rows, fetch)
+            .await?
+            .ok_or_else(|| self.file.damaged("a row group is empty"))
     }
 
     /// Reads `columns`, in any order, as batches of `schema`.
-    pub async fn scan(&self, columns: &[usize], schema: &SchemaRef, batch_rows: usize) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
+    pub async fn scan(
+        &self,
+        columns: &[usize],
+        schema: &SchemaRef,
+        batch_rows: usize,
+    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
         let mut ascending = columns.to_vec();
         ascending.sort_unstable();
         ascending.dedup();
-        let positions: Vec<usize> = columns.iter().map(|column| ascending.partition_point(|other| other < column)).collect();
+        let positions: Vec<usize> =
+            columns.iter().map(|column| ascending.partition_point(|other| other < column)).collect();
         let schema = Arc::clone(schema);
         Ok(self.decoder(&ascending, batch_rows).await?.map(move |batch| {
             let batch = batch?;
-            let columns = positions.iter().zip(schema.fields()).map(|(&at, field)| retype(batch.column(at), field.data_type()));
+            let columns =
+                positions.iter().zip(schema.fields()).map(|(&at, field)| retype(batch.column(at), field.data_type()));
             Ok(batch_of(&schema, columns.collect::<Result<_, _>>()?, batch.num_rows())?)
         }))
     }
@@ -142,18 +181,26 @@ impl Block {
     pub async fn load(&self, columns: &[usize], schema: &SchemaRef, keep: bool) -> Result<RecordBatch> {
         let (files, key) = (&self.file.files, |column: usize| (self.file.info.id, self.row_group, column));
         let mut arrays: Vec<Option<ArrayRef>> = columns.iter().map(|&column| files.cache.get(&key(column))).collect();
-        let absent: Vec<usize> = columns.iter().zip(&arrays).filter(|(_, array)| array.is_none()).map(|(column, _)| *column).collect();
+        let absent: Vec<usize> =
+            columns.iter().zip(&arrays).filter(|(_, array)| array.is_none()).map(|(column, _)| *column).collect();
         if !absent.is_empty() {
             let rows = self.file.footer().await?.metadata.metadata().row_group(self.row_group).num_rows();
-            let batch = self.decoder(&absent, rows as usize).await?.next().ok_or_else(|| self.file.damaged("a row group is empty"))??;
-            for ((slot, column), array) in arrays.iter_mut().filter(|array| array.is_none()).zip(absent).zip(batch.columns()) {
+            let batch = self
+                .decoder(&absent, rows as usize)
+                .await?
+                .next()
+                .ok_or_else(|| self.file.damaged("a row group is empty"))??;
+            for ((slot, column), array) in
+                arrays.iter_mut().filter(|array| array.is_none()).zip(absent).zip(batch.columns())
+            {
                 if keep {
                     files.remember(key(column), array);
                 }
                 *slot = Some(Arc::clone(array));
             }
         }
-        let arrays = arrays.iter().flatten().zip(schema.fields()).map(|(array, field)| retype(array, field.data_type()));
+        let arrays =
+            arrays.iter().flatten().zip(schema.fields()).map(|(array, field)| retype(array, field.data_type()));
         Ok(RecordBatch::try_new(Arc::clone(schema), arrays.collect::<Result<_, _>>()?)?)
     }
 }

@@ -94,9 +94,12 @@ impl PieceWriter {
         let (row_bytes, mut start) = (batch_bytes(&batch).div_ceil(batch.num_rows().max(1)).max(1), 0);
         while start < batch.num_rows() {
             let draft = self.drafts.entry(segment).or_default();
-            let rows = (batch.num_rows() - start).min(max_rows - draft.waiting_rows).min((max_bytes - draft.waiting_bytes).div_ceil(row_bytes));
+            let rows = (batch.num_rows() - start)
+                .min(max_rows - draft.waiting_rows)
+                .min((max_bytes - draft.waiting_bytes).div_ceil(row_bytes));
             draft.waiting.push(batch.slice(start, rows));
-            (draft.waiting_rows, draft.waiting_bytes, start) = (draft.waiting_rows + rows, draft.waiting_bytes + rows * row_bytes, start + rows);
+            (draft.waiting_rows, draft.waiting_bytes, start) =
+                (draft.waiting_rows + rows, draft.waiting_bytes + rows * row_bytes, start + rows);
             if draft.waiting_rows >= max_rows || draft.waiting_bytes >= max_bytes {
                 self.write_block(segment).await?;
             }
@@ -106,7 +109,9 @@ impl PieceWriter {
         {
             self.write_block(fullest).await?;
         }
-        Ok(self.memory.try_resize(self.waiting_bytes() + self.open.as_ref().map_or(0, |open| open.parquet.bytes_written()))?)
+        Ok(self
+            .memory
+            .try_resize(self.waiting_bytes() + self.open.as_ref().map_or(0, |open| open.parquet.bytes_written()))?)
     }
 
     fn waiting_bytes(&self) -> usize {
@@ -128,8 +133,18 @@ impl PieceWriter {
         self.close_file().await?;
         self.await_upload().await?;
         let piece = |(segment, draft): &(u16, Draft)| {
-            let blocks = draft.blocks.iter().map(|&(file, row_group)| Block { file: Arc::clone(&self.written[file]), row_group }).collect();
-            Arc::new(Piece { id: Id::random(), segment: *segment, rows: draft.rows, bytes: draft.bytes, body: Body::Stored(blocks) })
+            let blocks = draft
+                .blocks
+                .iter()
+                .map(|&(file, row_group)| Block { file: Arc::clone(&self.written[file]), row_group })
+                .collect();
+            Arc::new(Piece {
+                id: Id::random(),
+                segment: *segment,
+                rows: draft.rows,
+                bytes: draft.bytes,
+                body: Body::Stored(blocks),
+            })
         };
         Ok(self.sealed.iter().map(piece).collect())
     }
@@ -143,14 +158,19 @@ impl PieceWriter {
         let open = match &mut self.open {
             Some(open) => open,
             closed => {
-                let parquet = ArrowWriter::try_new(Vec::new(), Arc::clone(&self.schema), Some(encoding::properties(&batches[0])?))?;
+                let parquet = ArrowWriter::try_new(
+                    Vec::new(),
+                    Arc::clone(&self.schema),
+                    Some(encoding::properties(&batches[0])?),
+                )?;
                 closed.insert(OpenFile { id: Uuid::new_v4(), parquet, nans: Vec::new() })
             }
         };
         let (row_group, bytes_before) = (open.parquet.flushed_row_groups().len(), open.parquet.bytes_written());
         batches.iter().try_for_each(|batch| open.parquet.write(batch))?;
         open.parquet.flush()?;
-        let with_nan = (0..self.schema.fields().len()).filter(|&column| batches.iter().any(|batch| has_nan(batch.column(column))));
+        let with_nan =
+            (0..self.schema.fields().len()).filter(|&column| batches.iter().any(|batch| has_nan(batch.column(column))));
         open.nans.extend(with_nan.map(|column| format!("{row_group}:{column}")));
         if self.content == Content::Runs {
             // A new run is about to be read, by queries or by a merge.
@@ -174,8 +194,13 @@ impl PieceWriter {
         let Some(OpenFile { id, mut parquet, nans }) = self.open.take() else { return Ok(()) };
         parquet.sync().map_err(parquet::errors::ParquetError::from)?;
         let footer_start = parquet.inner().len();
-        let checksums = parquet.inner().chunks(CHECKSUM_SPAN).flat_map(|span| crc32fast::hash(span).to_le_bytes()).collect_vec();
-        for (key, value) in [(FORMAT_KEY, FORMAT_VERSION.to_string()), (CHECKSUMS_KEY, hex::encode(checksums)), (NANS_KEY, nans.join(" "))] {
+        let checksums =
+            parquet.inner().chunks(CHECKSUM_SPAN).flat_map(|span| crc32fast::hash(span).to_le_bytes()).collect_vec();
+        for (key, value) in [
+            (FORMAT_KEY, FORMAT_VERSION.to_string()),
+            (CHECKSUMS_KEY, hex::encode(checksums)),
+            (NANS_KEY, nans.join(" ")),
+        ] {
             parquet.append_key_value_metadata(KeyValue::new(key.to_owned(), value));
         }
         let mut bytes = parquet.into_inner()?;
@@ -184,7 +209,12 @@ impl PieceWriter {
         }
         let footer_checksum = crc32fast::hash(&bytes[footer_start..]);
         self.await_upload().await?;
-        let file = self.files.handle(FileInfo { id, size: bytes.len() as u64, footer_start: footer_start as u64, footer_checksum });
+        let file = self.files.handle(FileInfo {
+            id,
+            size: bytes.len() as u64,
+            footer_start: footer_start as u64,
+            footer_checksum,
+        });
         self.written.push(Arc::clone(&file));
         // The task outlives a cancelled statement and holds the file, which is then deleted after it exists.
         self.upload = Some(tokio::spawn(async move { file.files.store().put(&file.name(), bytes.into()).await }));
@@ -200,6 +230,11 @@ impl PieceWriter {
 }
 
 fn has_nan(column: &ArrayRef) -> bool {
-    let doubles = column.as_primitive_opt::<Float64Type>().is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()));
-    doubles || column.as_primitive_opt::<Float32Type>().is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()))
+    let doubles = column
+        .as_primitive_opt::<Float64Type>()
+        .is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()));
+    doubles
+        || column
+            .as_primitive_opt::<Float32Type>()
+            .is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()))
 }

@@ -47,7 +47,8 @@ impl<'a> Frame<'a> {
     pub fn decode(bytes: &'a [u8], offset: u64) -> Option<Self> {
         let (header, rest) = bytes.split_at_checked(HEADER_BYTES)?;
         let mut fields = header.strip_prefix(MAGIC)?;
-        let (format, first_commit, _writer, length) = (fields.get_u32_le(), fields.get_u64_le(), fields.get_u64_le(), fields.get_u64_le());
+        let (format, first_commit, _writer, length) =
+            (fields.get_u32_le(), fields.get_u64_le(), fields.get_u64_le(), fields.get_u64_le());
         let payload_checksum = fields.get_u32_le();
         if fields.get_u32_le() != header_checksum(header, offset) {
             return None;
@@ -63,5 +64,6 @@ impl<'a> Frame<'a> {
 
 /// Whether an intact frame starts anywhere in `bytes`. If one follows a bad frame, that was no torn write.
 pub fn any_in(bytes: &[u8], offset: u64) -> bool {
-    bytes.contains(&MAGIC[0]) && (0..bytes.len()).any(|at| bytes[at] == MAGIC[0] && Frame::decode(&bytes[at..], offset + at as u64).is_some())
+    bytes.contains(&MAGIC[0])
+        && (0..bytes.len()).any(|at| bytes[at] == MAGIC[0] && Frame::decode(&bytes[at..], offset + at as u64).is_some())
 }

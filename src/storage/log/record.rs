@@ -48,7 +48,10 @@ pub struct Record {
 
 pub fn encode(actions: &[Action], retired: Vec<(Uuid, u64)>) -> Result<Vec<u8>> {
     let mut batches = Vec::new();
-    let actions = actions.iter().map(|action| action.map_pieces(|pieces| describe(pieces, &mut batches))).collect::<Result<_>>()?;
+    let actions = actions
+        .iter()
+        .map(|action| action.map_pieces(|pieces| describe(pieces, &mut batches)))
+        .collect::<Result<_>>()?;
     let json = serde_json::to_vec(&Json { actions, retired }).map_err(Error::internal)?;
     let mut record = Vec::with_capacity(16 + json.len() + batches.len());
     record.put_u64_le(json.len() as u64);
@@ -61,13 +64,18 @@ pub fn encode(actions: &[Action], retired: Vec<(Uuid, u64)>) -> Result<Vec<u8>> 
 fn describe(pieces: &Pieces, batches: &mut Vec<u8>) -> Result<Vec<PieceRecord>> {
     let mut in_memory = pieces.iter().filter_map(|piece| piece.batch()).peekable();
     if let Some(first) = in_memory.peek() {
-        let mut stream = StreamWriter::try_new_with_options(batches, first.schema_ref(), IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?)?;
+        let mut stream = StreamWriter::try_new_with_options(
+            batches,
+            first.schema_ref(),
+            IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?,
+        )?;
         in_memory.try_for_each(|batch| stream.write(batch))?;
         stream.finish()?;
     }
     let record = |piece: &Arc<Piece>| {
         let by_file = piece.blocks().iter().chunk_by(|block| block.file.info);
-        let stored = by_file.into_iter().map(|(file, blocks)| (file, blocks.map(|block| block.row_group).collect())).collect();
+        let stored =
+            by_file.into_iter().map(|(file, blocks)| (file, blocks.map(|block| block.row_group).collect())).collect();
         PieceRecord { id: piece.id, segment: piece.segment, rows: piece.rows, bytes: piece.bytes, stored }
     };
     Ok(pieces.iter().map(record).collect())
@@ -76,23 +84,32 @@ fn describe(pieces: &Pieces, batches: &mut Vec<u8>) -> Result<Vec<PieceRecord>> 
 /// Takes one record off the front of `bytes`.
 pub fn decode(bytes: &mut &[u8], files: &Arc<Files>) -> Result<Record> {
     let cut_short = || Error::internal("a record is cut short");
-    let lengths = [bytes.try_get_u64_le(), bytes.try_get_u64_le()].map(|length| length.map_or(usize::MAX, |length| length as usize));
+    let lengths = [bytes.try_get_u64_le(), bytes.try_get_u64_le()]
+        .map(|length| length.map_or(usize::MAX, |length| length as usize));
     let json = bytes.split_off(..lengths[0]).ok_or_else(cut_short)?;
     let mut batches = bytes.split_off(..lengths[1]).ok_or_else(cut_short)?;
     let Json { actions, retired } = serde_json::from_slice(json).map_err(Error::internal)?;
     let mut restore = |records: &Vec<PieceRecord>| {
         let has_batches = records.iter().any(|record| record.stored.is_empty());
-        let in_memory: Vec<_> = if has_batches { StreamReader::try_new(&mut batches, None)?.try_collect()? } else { Vec::new() };
+        let in_memory: Vec<_> =
+            if has_batches { StreamReader::try_new(&mut batches, None)?.try_collect()? } else { Vec::new() };
         let mut in_memory = in_memory.into_iter();
         let piece = |record: &PieceRecord| {
             let blocks = record.stored.iter().flat_map(|(info, row_groups)| {
                 let file = files.committed(*info);
                 row_groups.iter().map(move |&row_group| Block { file: Arc::clone(&file), row_group })
             });
-            let body = if record.stored.is_empty() { Body::Memory(in_memory.next().ok_or_else(cut_short)?) } else { Body::Stored(blocks.collect()) };
+            let body = if record.stored.is_empty() {
+                Body::Memory(in_memory.next().ok_or_else(cut_short)?)
+            } else {
+                Body::Stored(blocks.collect())
+            };
             Ok(Arc::new(Piece { id: record.id, segment: record.segment, rows: record.rows, bytes: record.bytes, body }))
         };
         records.iter().map(piece).collect()
     };
-    Ok(Record { actions: actions.iter().map(|action| action.map_pieces(&mut restore)).collect::<Result<_>>()?, retired })
+    Ok(Record {
+        actions: actions.iter().map(|action| action.map_pieces(&mut restore)).collect::<Result<_>>()?,
+        retired,
+    })
 }

@@ -46,7 +46,8 @@ impl Replay {
     async fn attempt(&self, files: &Arc<Files>, snapshot: &Snapshot) -> Result<(Self, Snapshot)> {
         let (mut replay, mut snapshot) = (self.clone(), snapshot.clone());
         loop {
-            let newest = files.store().list_numbered(MANIFESTS, replay.manifest).await?.last().map_or(0, |(commit, _)| *commit);
+            let newest =
+                files.store().list_numbered(MANIFESTS, replay.manifest).await?.last().map_or(0, |(commit, _)| *commit);
             if replay.file == 0 || newest != replay.manifest {
                 (replay, snapshot) = Self::from_manifest(files, newest).await?;
             }
@@ -67,8 +68,10 @@ impl Replay {
         let shown = files.store().describe(&name);
         let bytes = files.store().read(&name, 0).await?.ok_or_else(|| Error::damaged(&shown, "it is missing"))?;
         let frame = Frame::decode(&bytes, 0).filter(|frame| frame.first_commit == commit && frame.len() == bytes.len());
-        let mut payload = checked_payload(frame.ok_or_else(|| Error::damaged(&shown, "its checksum does not match"))?, &shown)?;
-        let Record { actions, retired } = record::decode(&mut payload, files).map_err(|error| Error::damaged(&shown, error))?;
+        let mut payload =
+            checked_payload(frame.ok_or_else(|| Error::damaged(&shown, "its checksum does not match"))?, &shown)?;
+        let Record { actions, retired } =
+            record::decode(&mut payload, files).map_err(|error| Error::damaged(&shown, error))?;
         let mut snapshot = Snapshot::default().with(&actions).map_err(|error| Error::damaged(&shown, error))?;
         (snapshot.commit, replay.retired) = (commit, retired);
         Ok((replay, snapshot))
@@ -82,7 +85,8 @@ impl Replay {
             let bytes = if size > offset { store.read(&numbered(LOG, number), offset).await? } else { None };
             Ok::<_, Error>((number, offset, bytes.unwrap_or_default()))
         };
-        let mut contents = futures::stream::iter(store.list_numbered(LOG, first).await?).map(read).buffered(CONCURRENT_READS);
+        let mut contents =
+            futures::stream::iter(store.list_numbered(LOG, first).await?).map(read).buffered(CONCURRENT_READS);
         while let Some((number, offset, bytes)) = contents.try_next().await? {
             if offset == 0 && number != snapshot.commit + 1 {
                 return Err(self.missing(files, snapshot.commit + 1));
@@ -109,7 +113,8 @@ impl Replay {
             self.tail.bytes += frame.len();
             let mut payload = checked_payload(frame, &shown)?;
             while !payload.is_empty() {
-                let actions = record::decode(&mut payload, files).map_err(|error| Error::damaged(&shown, error))?.actions;
+                let actions =
+                    record::decode(&mut payload, files).map_err(|error| Error::damaged(&shown, error))?.actions;
                 *snapshot = snapshot.with(&actions).map_err(|error| Error::damaged(&shown, error))?;
                 snapshot.commit += 1;
                 self.tail.commits += 1;
@@ -117,8 +122,16 @@ impl Replay {
             }
         }
         // An object is written whole, so only a local file can end in a torn frame.
-        let torn_at_most = if files.store().is_remote() { bytes.is_empty() && self.offset > 0 } else { !frame::any_in(bytes, self.offset) };
-        if torn_at_most { Ok(()) } else { Err(Error::damaged(&shown, format!("the checksum at byte {} does not match", self.offset))) }
+        let torn_at_most = if files.store().is_remote() {
+            bytes.is_empty() && self.offset > 0
+        } else {
+            !frame::any_in(bytes, self.offset)
+        };
+        if torn_at_most {
+            Ok(())
+        } else {
+            Err(Error::damaged(&shown, format!("the checksum at byte {} does not match", self.offset)))
+        }
     }
 }
 

@@ -45,7 +45,8 @@ impl Writer {
     /// Continues a local log file after its last intact frame, making all of it durable.
     pub fn resume(&mut self, first_commit: u64, end: u64) -> crate::error::Result<()> {
         if let Some(folder) = self.store.local() {
-            self.file = Some(LocalFile { handle: folder.open(&numbered(LOG, first_commit), end)?, end, allocated: end });
+            self.file =
+                Some(LocalFile { handle: folder.open(&numbered(LOG, first_commit), end)?, end, allocated: end });
         }
         Ok(())
     }
@@ -70,7 +71,9 @@ impl Writer {
             self.resume(first_commit, 0).map_err(Failure::NotWritten)?;
         }
         match (self.store.local(), &mut self.file) {
-            (Some(folder), Some(file)) => file.append(folder, &frame::encode(file.end, first_commit, self.identity, records)),
+            (Some(folder), Some(file)) => {
+                file.append(folder, &frame::encode(file.end, first_commit, self.identity, records))
+            }
             _ => Ok(()),
         }
     }

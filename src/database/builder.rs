@@ -1,0 +1,213 @@
+//! Options for opening a database, and where one can live.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::execution::memory_pool::GreedyMemoryPool;
+use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use datafusion::execution::{FunctionRegistry, SessionStateBuilder};
+use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
+use object_store::ObjectStore;
+use url::Url;
+
+use super::{Database, Session};
+use crate::dialect;
+use crate::error::{Error, Result, refuse};
+use crate::exec::debug_as_name;
+use crate::functions::aggregate::is_builtin;
+use crate::memory::{self, MIN_LIMIT, Memory};
+use crate::provider::Shared;
+use crate::sql::TimeoutPlanner;
+use crate::storage::{DiskHook, Options, Storage, Store, remote_store};
+use crate::view::Views;
+use crate::write::Engine;
+
+/// Where a database lives. Text with `://` converts to a URL, and any other text or path to a folder.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Location {
+    /// Nowhere: the database ends with its last handle.
+    Memory,
+    /// A local folder.
+    Folder(PathBuf),
+    /// An `s3://`, `gs://` or `az://` URL, with credentials from the environment; or a `file://` one.
+    Url(String),
+    /// A prefix in the caller's own store, which must support create-if-absent puts.
+    Store(Arc<dyn ObjectStore>, object_store::path::Path),
+}
+
+impl<T: AsRef<Path>> From<T> for Location {
+    fn from(location: T) -> Self {
+        match location.as_ref().to_str() {
+            Some(url) if url.contains("://") => Self::Url(url.to_owned()),
+            _ => Self::Folder(location.as_ref().to_owned()),
+        }
+    }
+}
+
+impl Location {
+    pub(super) fn into_store(self, hook: Option<DiskHook>) -> Result<Store> {
+        match self {
+            Self::Memory => Ok(Store::memory()),
+            Self::Folder(path) => Store::folder(path, hook),
+            Self::Store(objects, prefix) => {
+                Ok(Store::remote(Arc::clone(&objects), prefix.clone(), format!("{objects}/{prefix}")))
+            }
+            Self::Url(text) => {
+                let url = Url::parse(&text)
+                    .map_err(|error| Error::invalid(format!("'{text}' is not a valid URL: {error}")))?;
+                if url.scheme() == "file" {
+                    return Store::folder(
+                        url.to_file_path().map_err(|()| Error::invalid(format!("'{text}' is not a local path")))?,
+                        hook,
+                    );
+                }
+                remote_store(&url).map(|(objects, prefix)| Store::remote(objects, prefix, text))
+            }
+        }
+    }
+}
+
+/// Options for opening a [`Database`].
+#[derive(Clone)]
+pub struct Builder {
+    options: Options,
+    object_store: Option<Arc<dyn ObjectStore>>,
+    runtime: Option<Arc<RuntimeEnv>>,
+    memory_limit: Option<usize>,
+    aggregates: Vec<AggregateUDF>,
+    functions: Vec<ScalarUDF>,
+    disk_hook: Option<DiskHook>,
+}
+debug_as_name!(Builder);
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self {
+            options: Options {
+                read_only: false,
+                writer_lease: Duration::from_secs(10),
+                reader_grace: Duration::from_secs(15 * 60),
+            },
+            object_store: None,
+            runtime: None,
+            memory_limit: None,
+            aggregates: Vec::new(),
+            functions: Vec::new(),
+            disk_hook: None,
+        }
+    }
+}
+
+impl Builder {
+    /// Opens as one of any number of readers beside the writer. Each statement sees the latest commit.
+    pub fn read_only(mut self, read_only: bool) -> Self {
+        self.options.read_only = read_only;
+        self
+    }
+
+    /// Keeps the database in this store. The location given to [`Self::open`] is then a prefix in it.
+    pub fn object_store(mut self, store: Arc<dyn ObjectStore>) -> Self {
+        self.object_store = Some(store);
+        self
+    }
+
+    /// Uses the caller's memory pool, spill folder and registered stores.
+    pub fn runtime_env(mut self, runtime: Arc<RuntimeEnv>) -> Self {
+        self.runtime = Some(runtime);
+        self
+    }
+
+    /// Bounds the memory of queries, ingest, caches and compaction together. The default is half of
+    /// the machine's, and the least is 32 MiB. It replaces the pool of a [`Self::runtime_env`].
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.memory_limit = Some(bytes);
+        self
+    }
+
+    /// Registers an aggregate, for queries and views. A view stores its `state_fields`, so their
+    /// meaning must not change, and it must be registered each time the view is used.
+    pub fn aggregate(mut self, aggregate: AggregateUDF) -> Self {
+        self.aggregates.push(aggregate);
+        self
+    }
+
+    /// Registers a scalar function, for queries and, if it is immutable, for views.
+    pub fn function(mut self, function: ScalarUDF) -> Self {
+        self.functions.push(function);
+        self
+    }
+
+    /// On an object store, how long after this writer dies another may take over. The default is 10 seconds.
+    pub fn writer_lease(mut self, lease: Duration) -> Self {
+        self.options.writer_lease = lease;
+        self
+    }
+
+    /// On an object store, how long replaced files stay for other processes' queries. The default is 15 minutes.
+    pub fn reader_grace(mut self, grace: Duration) -> Self {
+        self.options.reader_grace = grace;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn disk_hook(mut self, hook: DiskHook) -> Self {
+        self.disk_hook = Some(hook);
+        self
+    }
+
+    /// Opens the database, creating it unless it exists or this is a reader.
+    pub async fn open(self, location: impl Into<Location>) -> Result<Database> {
+        let runtime = match (self.runtime, self.memory_limit) {
+            (_, Some(limit)) if limit < MIN_LIMIT => {
+                refuse!("the memory limit must be at least {} MiB", MIN_LIMIT >> 20)
+            }
+            (Some(runtime), None) => runtime,
+            (runtime, limit) => {
+                let builder = runtime
+                    .map_or_else(RuntimeEnvBuilder::new, |runtime| RuntimeEnvBuilder::from_runtime_env(&runtime));
+                builder
+                    .with_memory_pool(Arc::new(GreedyMemoryPool::new(limit.unwrap_or_else(memory::default_limit))))
+                    .build_arc()?
+            }
+        };
+        let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
+        let mut state = dialect::session_state(
+            SessionStateBuilder::new().with_query_planner(Arc::new(TimeoutPlanner)),
+            Arc::clone(&runtime),
+            parallelism,
+        )?;
+        for aggregate in self.aggregates {
+            if std::iter::once(aggregate.name())
+                .chain(aggregate.aliases().iter().map(String::as_str))
+                .any(|name| state.udaf(name).is_ok_and(|known| is_builtin(&known)))
+            {
+                refuse!(
+                    "{} is a built-in aggregate, whose stored states must keep their meaning; use another name",
+                    aggregate.name()
+                );
+            }
+            state.register_udaf(Arc::new(aggregate))?;
+        }
+        for function in self.functions {
+            state.register_udf(Arc::new(function))?;
+        }
+        let location = match (self.object_store, location.into()) {
+            (None, location) => location,
+            (Some(store), Location::Folder(prefix)) => Location::Store(store, prefix.to_string_lossy().as_ref().into()),
+            (Some(store), Location::Url(url)) => {
+                Location::Store(store, url.splitn(4, '/').nth(3).unwrap_or_default().into())
+            }
+            (Some(_), _) => refuse!("with an object store, the location is a prefix in it"),
+        };
+        let storage = Storage::open(
+            location.into_store(self.disk_hook)?,
+            Memory::new(Arc::clone(&runtime.memory_pool)),
+            self.options,
+        )
+        .await?;
+        let shared = Shared::new(Arc::new(Engine { storage, views: Views::new(state.clone()), parallelism }), state);
+        Ok(Database { session: Session::new(Arc::clone(&shared)), shared })
+    }
+}

@@ -1,0 +1,88 @@
+//! Runfold's SQL, from text to a logical plan. It knows nothing of storage.
+//!
+//! Queries are DataFusion's, bent toward PostgreSQL where DataFusion would give a wrong or surprising
+//! answer: [`syntax`] rewrites the parsed statement, and [`semantics`] the plan.
+
+mod limits;
+mod names;
+mod parse;
+mod semantics;
+mod series;
+mod state;
+mod syntax;
+
+use std::sync::Arc;
+
+use datafusion::common::DFSchema;
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::sql::parser::Statement as DataFusionStatement;
+use datafusion::sql::sqlparser::ast;
+
+pub use self::limits::MAX_SQL_BYTES;
+pub use self::parse::{
+    CopyFrom, CreateTable, CreateView, Statement, complete_statements, normalize, parse, parse_expr,
+};
+pub use self::semantics::{FloatKeys, WholeRowDistinctOn};
+pub use self::state::{CATALOG, SCHEMA, in_zone, session_state, set_option};
+pub use self::syntax::keep_digits;
+use crate::catalog::QueryText;
+use crate::error::{Result, refuse};
+
+/// Plans a statement that DataFusion understands.
+pub async fn plan(state: &SessionState, mut statement: DataFusionStatement) -> Result<LogicalPlan> {
+    syntax::rewrite(&mut statement)?;
+    Ok(state.statement_to_plan(statement).await?)
+}
+
+pub async fn plan_ast(state: &SessionState, statement: ast::Statement) -> Result<LogicalPlan> {
+    plan(state, DataFusionStatement::Statement(Box::new(statement))).await
+}
+
+/// Plans the query behind a table or view. Its first columns take the `given` names, and other
+/// unnamed ones PostgreSQL's.
+pub async fn plan_named(state: &SessionState, query: Box<ast::Query>, given: &[String]) -> Result<LogicalPlan> {
+    let hints = names::Hints::of(&query);
+    let plan = plan_ast(state, ast::Statement::Query(query)).await?;
+    if matches!(plan, LogicalPlan::Ddl(_) | LogicalPlan::Dml(_)) || !plan.get_parameter_names()?.is_empty() {
+        refuse!("a table or view is defined by a plain SELECT, with no parameters");
+    }
+    let names = hints.resolve(plan.schema(), given)?;
+    let columns = plan.schema().columns().into_iter().zip(names).map(|(column, name)| Expr::Column(column).alias(name));
+    Ok(LogicalPlanBuilder::from(plan).project(columns)?.build()?)
+}
+
+/// Plans a stored query again. `state` must be in the query's zone.
+pub async fn replan(state: &SessionState, text: &QueryText) -> Result<LogicalPlan> {
+    plan_named(state, parse::parse_query(&text.sql)?, &text.column_names).await
+}
+
+/// Coerces types and applies [`semantics`], without optimizing.
+pub fn analyze(state: &SessionState, plan: LogicalPlan) -> Result<LogicalPlan> {
+    Ok(state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {})?)
+}
+
+/// Folds the constants in an analyzed expression.
+pub fn simplify(state: &SessionState, expr: Expr, schema: &Arc<DFSchema>) -> datafusion::error::Result<Expr> {
+    let context = SimplifyContext::builder()
+        .with_schema(Arc::clone(schema))
+        .with_config_options(Arc::clone(state.config_options()))
+        .with_query_execution_start_time(state.execution_props().query_execution_start_time);
+    ExprSimplifier::new(context.build()).simplify(expr)
+}
+
+/// Compiles an expression that reads no column, such as a default or a parameter.
+pub fn compile_constant(state: &SessionState, expr: Expr) -> Result<Arc<dyn PhysicalExpr>> {
+    let (plan, no_columns) = (LogicalPlanBuilder::empty(true).project([expr])?.build()?, Arc::new(DFSchema::empty()));
+    let expr = analyze(state, plan)?.expressions().remove(0).unalias();
+    Ok(state.create_physical_expr(simplify(state, expr, &no_columns)?, &no_columns)?)
+}
+
+/// Plans an expression that reads no column.
+pub fn plan_constant(state: &SessionState, mut expr: ast::Expr) -> Result<Expr> {
+    syntax::rewrite_ast(&mut expr)?;
+    Ok(state.create_logical_expr_from_sql_expr(ast::ExprWithAlias { expr, alias: None }, &DFSchema::empty())?)
+}

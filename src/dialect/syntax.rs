@@ -1,0 +1,122 @@
+//! Rewrites of the parsed statement, so that DataFusion's planner takes what PostgreSQL's would.
+
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+
+use datafusion::sql::parser::{CopyToSource, Statement};
+use datafusion::sql::sqlparser::ast::{
+    DataType, Expr, FunctionArg, FunctionArguments, Ident, Select, SelectItem, TableFactor, UnaryOperator, Value,
+    Visit, VisitMut, VisitorMut, visit_expressions,
+};
+
+use super::names::{claim, postgres_name};
+use super::series;
+use crate::error::{Error, Result};
+
+pub fn rewrite(statement: &mut Statement) -> Result<()> {
+    match statement {
+        Statement::Statement(inner) => rewrite_ast(inner),
+        Statement::Explain(explain) => rewrite(&mut explain.statement),
+        Statement::CopyTo(copy) => match &mut copy.source {
+            CopyToSource::Query(query) => rewrite_ast(query),
+            CopyToSource::Relation(_) => Ok(()),
+        },
+        _ => Ok(()),
+    }
+}
+
+pub fn rewrite_ast<T: Visit + VisitMut>(node: &mut T) -> Result<()> {
+    let value = visit_expressions(node, |expr| match expr {
+        Expr::Identifier(_) | Expr::CompoundIdentifier(_) if postgres_name(expr) == "value" => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    });
+    VisitMut::visit(node, &mut Rewriter { mentions_value: value.is_break() }).break_value().map_or(Ok(()), Err)
+}
+
+struct Rewriter {
+    /// Whether the statement may rely on DataFusion's name for a series' column.
+    mentions_value: bool,
+}
+
+impl VisitorMut for Rewriter {
+    type Break = Error;
+
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        if let Err(error) = series::expand_select_list(select) {
+            return ControlFlow::Break(error);
+        }
+        name_repeats(&mut select.projection);
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        if !self.mentions_value {
+            series::name_column_after_alias(table);
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+        match expr {
+            Expr::Cast { expr, data_type: DataType::Decimal(_) | DataType::Numeric(_), .. } => keep_digits(expr),
+            // Its optional arguments are told apart by their values, so their names can go.
+            Expr::Function(call) if series::is_named(&call.name, "time_bucket") => {
+                if let FunctionArguments::List(list) = &mut call.args {
+                    for argument in &mut list.args {
+                        if let FunctionArg::Named { arg, .. } | FunctionArg::ExprNamed { arg, .. } = argument {
+                            *argument = FunctionArg::Unnamed(arg.clone());
+                        }
+                    }
+                }
+            }
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+/// Turns a number bound for a decimal into text. As a number it would pass through a float.
+pub fn keep_digits(expr: &mut Expr) {
+    let (sign, literal) = match &*expr {
+        Expr::UnaryOp { op: UnaryOperator::Minus, expr } => ("-", &**expr),
+        other => ("", other),
+    };
+    if let Expr::Value(literal) = literal
+        && let Value::Number(digits, _) = &literal.value
+        && digits.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
+    {
+        *expr = Expr::value(Value::SingleQuotedString(format!("{sign}{digits}")));
+    }
+}
+
+/// DataFusion refuses `SELECT 1, 1` and `SELECT a, a::text`, since each pair would share a name.
+fn name_repeats(items: &mut [SelectItem]) {
+    fn without_casts(expr: &Expr) -> &Expr {
+        match expr {
+            Expr::Nested(inner) | Expr::Cast { expr: inner, .. } => without_casts(inner),
+            other => other,
+        }
+    }
+    let mut seen = HashSet::new();
+    let repeats: Vec<bool> = items
+        .iter()
+        .map(|item| matches!(item, SelectItem::UnnamedExpr(expr) if !seen.insert(without_casts(expr))))
+        .collect();
+    if !repeats.contains(&true) {
+        return;
+    }
+    let name = |item: &SelectItem| match item {
+        SelectItem::UnnamedExpr(expr) => Some(postgres_name(expr)),
+        SelectItem::ExprWithAlias { alias, .. } => Some(super::normalize(alias)),
+        _ => None,
+    };
+    let mut taken = items.iter().filter_map(name).collect();
+    for (item, _) in items.iter_mut().zip(repeats).filter(|(_, repeat)| *repeat) {
+        if let SelectItem::UnnamedExpr(expr) = item {
+            *item = SelectItem::ExprWithAlias {
+                alias: Ident::with_quote('"', claim(&postgres_name(expr), &mut taken)),
+                expr: expr.clone(),
+            };
+        }
+    }
+}

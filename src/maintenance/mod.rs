@@ -1,0 +1,107 @@
+//! Background work: compaction, checkpoints and garbage collection.
+//!
+//! Two tasks share it, so that a long merge of files never holds up the quick work. One owns the
+//! pieces in memory, checkpoints and garbage; the other owns the pieces in files. Both read snapshots
+//! and publish replacements, so neither blocks a query or an insert.
+
+mod compact;
+mod policy;
+mod work;
+
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use datafusion::common::runtime::SpawnedTask;
+use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use self::compact::Place;
+use self::policy::Pace;
+pub use self::work::Work;
+use crate::error::Result;
+use crate::write::Engine;
+
+/// With no commit for this long, the database is idle. It is also the wait before a retry.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+/// The least time between passes, so that a stream of commits is handled in groups.
+const PAUSE: Duration = Duration::from_millis(5);
+
+/// Dropping it stops the work wherever it is, which is always safe.
+pub struct Maintenance {
+    pub work: Arc<Work>,
+    stop: watch::Sender<bool>,
+    tasks: Mutex<Vec<SpawnedTask<()>>>,
+}
+
+impl Maintenance {
+    pub fn start(engine: Arc<Engine>) -> Self {
+        let (work, stop) = (Arc::new(Work::new(engine)), watch::Sender::new(false));
+        let tasks = [Place::Memory, Place::Files]
+            .map(|place| SpawnedTask::spawn(run(Arc::downgrade(&work), place, stop.subscribe())));
+        Self { work, stop, tasks: Mutex::new(tasks.into()) }
+    }
+
+    /// Finishes the work that is due and stops. Returns a failure that the last attempt did not cure.
+    pub async fn finish(&self) -> Result<()> {
+        self.stop.send_replace(true);
+        let tasks = std::mem::take(&mut *self.tasks.lock());
+        if tasks.is_empty() {
+            return Ok(());
+        }
+        for task in tasks {
+            task.join().await?;
+        }
+        self.work.checkpoint(Pace::Closing).await;
+        while self.work.merge(Place::Files, Pace::Closing).await {}
+        self.work.collect_garbage().await;
+        self.work.failure(&[]).map_or(Ok(()), Err)
+    }
+}
+
+/// Returns whether there may be more to do.
+async fn pass(work: &Work, place: Place, pace: Pace) -> bool {
+    if place == Place::Files {
+        return work.merge(place, pace).await;
+    }
+    work.checkpoint(pace).await;
+    let merged = work.merge(place, pace).await;
+    work.collect_garbage().await;
+    merged
+}
+
+/// Holds the database only while working, so that dropping it releases the folder at once.
+async fn run(work: Weak<Work>, place: Place, mut stop: watch::Receiver<bool>) {
+    let Some((mut tail, files)) =
+        work.upgrade().map(|work| (work.engine.storage.tail(), Arc::clone(work.engine.storage.files())))
+    else {
+        return;
+    };
+    let mut pace = Pace::Busy;
+    while !*stop.borrow() {
+        let Some(current) = work.upgrade() else { return };
+        tail.mark_unchanged();
+        // A panic is a bug, which its hook has reported. It must not end all maintenance.
+        let outcome = AssertUnwindSafe(pass(&current, place, pace)).catch_unwind().await;
+        let (more, failing) =
+            (outcome.as_ref().is_ok_and(|more| *more), outcome.is_err() || current.failure(&[]).is_some());
+        let comes_back = pace == Pace::Busy || failing || (place == Place::Memory && !files.garbage().is_empty());
+        drop(current);
+        let next = async {
+            sleep(if failing { IDLE_AFTER } else { PAUSE }).await;
+            tokio::select! {
+                biased;
+                _ = tail.changed() => Pace::Busy,
+                () = std::future::ready(()), if more || failing => pace,
+                () = files.garbage().wait_for_more(), if place == Place::Memory => Pace::Busy,
+                () = sleep(IDLE_AFTER), if comes_back => Pace::Idle,
+            }
+        };
+        pace = tokio::select! {
+            pace = next => pace,
+            _ = stop.changed() => return,
+        };
+    }
+}

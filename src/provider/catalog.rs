@@ -1,0 +1,154 @@
+//! A database as a DataFusion catalog, with the schemas `public` and `system`.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::catalog::view::ViewTable;
+use datafusion::catalog::{CatalogProvider, CatalogProviderList, SchemaProvider, TableProvider};
+use datafusion::datasource::listing::{ListingTable, ListingTableConfig, ListingTableConfigExt, ListingTableUrl};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::TableType;
+
+use super::system::SystemSchema;
+use super::{Access, TableSource, ViewSource};
+use crate::dialect::{self, CATALOG, SCHEMA};
+use crate::error::{Result, refuse};
+use crate::exec::debug_as_name;
+use crate::storage::{Relation, Snapshot};
+use crate::write::store_for;
+
+pub const SYSTEM: &str = "system";
+
+/// Serves as the list of catalogs, the catalog, and its `public` schema.
+#[derive(Clone)]
+pub struct Catalog {
+    pub access: Access,
+    /// Gives the zone, and plans defaults and ordinary views.
+    pub state: Arc<SessionState>,
+    /// Where names are looked up. Without one, in the latest snapshot.
+    pub names: Option<Arc<Snapshot>>,
+}
+debug_as_name!(Catalog);
+
+impl Catalog {
+    fn snapshot(&self) -> Arc<Snapshot> {
+        self.names.clone().unwrap_or_else(|| self.access.shared.engine.storage.snapshot())
+    }
+
+    /// The state for one statement against this catalog, starting now.
+    pub fn statement_state(&self) -> SessionState {
+        let mut state = SessionState::clone(&self.state);
+        state.register_catalog_list(Arc::new(self.clone()));
+        state.mark_start_execution();
+        state
+    }
+
+    /// Never has to wait, unless an ordinary view reads a file.
+    pub async fn provider(&self, snapshot: &Arc<Snapshot>, relation: &Relation) -> Result<Arc<dyn TableProvider>> {
+        let access = self.access.clone();
+        match relation {
+            Relation::Table(table) => Ok(Arc::new(TableSource::new(access, &table.def, &self.state)?)),
+            Relation::View(view) => {
+                ViewSource::groups(access, &view.def, &self.access.shared.engine.views.get(snapshot, view.def.id)?)
+                    .into_view()
+            }
+            Relation::PlainView(def) => {
+                let state = Self {
+                    access,
+                    state: Arc::new(dialect::in_zone(&self.state, &def.query.time_zone)?),
+                    names: Some(Arc::clone(snapshot)),
+                }
+                .statement_state();
+                let plan = dialect::replan(&state, &def.query).await.and_then(|plan| dialect::analyze(&state, plan));
+                Ok(Arc::new(ViewTable::new(
+                    plan.map_err(|error| error.within(format!("view {}", def.name)))?,
+                    Some(def.query.sql.clone()),
+                )))
+            }
+        }
+    }
+
+    /// `SELECT … FROM 'readings.parquet'`, in Runfold's own sessions.
+    async fn file(&self, location: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+        if self.names.is_none() || ![".parquet", ".csv", ".json"].iter().any(|extension| location.ends_with(extension))
+        {
+            return Ok(None);
+        }
+        let url = ListingTableUrl::parse(location)?;
+        store_for(self.state.runtime_env(), url.as_ref())?;
+        let config = ListingTableConfig::new(url).infer(self.state.as_ref()).await?;
+        if config.file_schema.as_ref().is_none_or(|schema| schema.fields().is_empty()) {
+            refuse!("no file is found at '{location}'");
+        }
+        Ok(Some(Arc::new(ListingTable::try_new(config)?)))
+    }
+}
+
+impl CatalogProviderList for Catalog {
+    fn register_catalog(&self, _: String, _: Arc<dyn CatalogProvider>) -> Option<Arc<dyn CatalogProvider>> {
+        None
+    }
+
+    fn catalog_names(&self) -> Vec<String> {
+        vec![CATALOG.into()]
+    }
+
+    fn catalog(&self, name: &str) -> Option<Arc<dyn CatalogProvider>> {
+        (name == CATALOG).then(|| Arc::new(self.clone()) as _)
+    }
+}
+
+impl CatalogProvider for Catalog {
+    fn schema_names(&self) -> Vec<String> {
+        vec![SCHEMA.into(), SYSTEM.into()]
+    }
+
+    fn schema(&self, name: &str) -> Option<Arc<dyn SchemaProvider>> {
+        match name {
+            SCHEMA => Some(Arc::new(self.clone())),
+            SYSTEM => Some(Arc::new(SystemSchema(self.access.clone()))),
+            _ => None,
+        }
+    }
+}
+
+#[async_trait]
+impl SchemaProvider for Catalog {
+    fn table_names(&self) -> Vec<String> {
+        self.snapshot().published().map(|relation| relation.name().to_owned()).collect()
+    }
+
+    fn table_exist(&self, name: &str) -> bool {
+        self.snapshot().named(name).is_some()
+    }
+
+    async fn table_type(&self, name: &str) -> datafusion::error::Result<Option<TableType>> {
+        Ok(self
+            .snapshot()
+            .named(name)
+            .map(|relation| if matches!(relation, Relation::Table(_)) { TableType::Base } else { TableType::View }))
+    }
+
+    async fn table(&self, name: &str) -> datafusion::error::Result<Option<Arc<dyn TableProvider>>> {
+        let snapshot = match &self.names {
+            Some(snapshot) => Arc::clone(snapshot),
+            None => Arc::clone(&self.access.shared.engine.storage.pin().await?.snapshot),
+        };
+        Ok(match snapshot.named(name) {
+            Some(relation) => Some(self.provider(&snapshot, relation).await?),
+            None => self.file(name).await?,
+        })
+    }
+
+    fn register_table(
+        &self,
+        name: String,
+        _: Arc<dyn TableProvider>,
+    ) -> datafusion::error::Result<Option<Arc<dyn TableProvider>>> {
+        refuse!("{name} would not be stored; create it with Database::sql")
+    }
+
+    fn deregister_table(&self, name: &str) -> datafusion::error::Result<Option<Arc<dyn TableProvider>>> {
+        refuse!("{name} is in a Runfold database; drop it with Database::sql")
+    }
+}

@@ -1,0 +1,160 @@
+//! A continuous view's `TableProvider`, over its sorted runs.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::view::ViewTable;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{Column, DFSchema};
+use datafusion::error::Result;
+use datafusion::logical_expr::dml::InsertOp;
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{Expr, Operator, TableProviderFilterPushDown, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use itertools::Itertools;
+
+use super::Access;
+use crate::catalog::ViewDef;
+use crate::error::refuse;
+use crate::exec::debug_as_name;
+use crate::storage::{Content, prune};
+use crate::table::segment_holding;
+use crate::view::{CompiledView, FinalAggregateExec, KeyFilter, RunScanExec, Shape};
+
+pub struct ViewSource {
+    access: Access,
+    def: Arc<ViewDef>,
+    view: Arc<CompiledView>,
+    shape: Shape,
+}
+debug_as_name!(ViewSource);
+
+impl ViewSource {
+    /// The view's groups, before anything that its query does with them.
+    pub fn groups(access: Access, def: &Arc<ViewDef>, view: &Arc<CompiledView>) -> Self {
+        Self { access, def: Arc::clone(def), view: Arc::clone(view), shape: view.groups.clone() }
+    }
+
+    /// The view itself.
+    pub fn into_view(self) -> crate::error::Result<Arc<dyn TableProvider>> {
+        let (view, sql) = (Arc::clone(&self.view), self.def.query.sql.clone());
+        Ok(match &view.direct {
+            Some(shape) => Arc::new(Self { shape: shape.clone(), ..self }),
+            // DataFusion inlines this plan, and pushes filters on keys through it to the groups.
+            None => Arc::new(ViewTable::new(view.read_plan(Arc::new(self))?, Some(sql))),
+        })
+    }
+
+    fn key_of(&self, column: &Column) -> Option<usize> {
+        Some(self.shape.sources[self.shape.schema.fields().find(&column.name)?.0])
+            .filter(|source| *source < self.view.layout.key_count)
+    }
+
+    fn key_filter(&self, session: &dyn Session, filters: &[Expr], keys: &SchemaRef) -> Result<Option<KeyFilter>> {
+        let Some(filter) = conjunction(filters.to_vec()) else { return Ok(None) };
+        let text = filter.to_string();
+        let on_keys = filter.transform_up(|expr| {
+            let key = expr.try_as_col().and_then(|column| self.key_of(column));
+            Ok(key.map_or(Transformed::no(expr), |key| {
+                Transformed::yes(Column::new_unqualified(keys.field(key).name()).into())
+            }))
+        })?;
+        let fixes_a_key = filters.iter().any(|filter| matches!(filter, Expr::BinaryExpr(test) if test.op == Operator::Eq && test.left.try_as_col().is_some()));
+        Ok(Some(KeyFilter {
+            expr: session.create_physical_expr(on_keys.data, &DFSchema::try_from(Arc::clone(keys))?)?,
+            text,
+            fixes_a_key,
+        }))
+    }
+}
+
+#[async_trait]
+impl TableProvider for ViewSource {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.shape.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::View
+    }
+
+    fn get_table_definition(&self) -> Option<&str> {
+        Some(&self.def.query.sql)
+    }
+
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+        // A filter on keys keeps or drops all of a group's states, so it can run before they are merged.
+        let on_keys = |filter: &Expr| {
+            let has_subquery = filter
+                .exists(|expr| Ok(matches!(expr, Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_))));
+            filter.any_column_refs()
+                && !filter.is_volatile()
+                && matches!(has_subquery, Ok(false))
+                && filter.column_refs().into_iter().all(|column| self.key_of(column).is_some())
+        };
+        Ok(filters
+            .iter()
+            .map(|filter| {
+                if on_keys(filter) {
+                    TableProviderFilterPushDown::Exact
+                } else {
+                    TableProviderFilterPushDown::Unsupported
+                }
+            })
+            .collect())
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let (pin, layout) = (self.access.pin_for(session).await?, &self.view.layout);
+        let (stored, keys) = (pin.view(self.def.id)?, Arc::new(Schema::new(layout.keys().to_vec())));
+        let name_of = |at: usize| {
+            let key = self.view.distribution_keys.as_ref()?[at];
+            Some(self.shape.schema.field(self.shape.sources.iter().position(|source| *source == key)?).name())
+        };
+        let segment = segment_holding(&self.view.table, name_of, filters);
+        let runs =
+            stored.runs.iter().filter(|run| segment.is_none_or(|segment| run.segment == segment)).cloned().collect();
+        let filter = self.key_filter(session, filters, &keys)?;
+        let runs = prune(runs, Content::Runs, &keys, filter.as_ref().map(|filter| &filter.expr)).await?;
+
+        let columns = projection.cloned().unwrap_or_else(|| (0..self.shape.sources.len()).collect());
+        let aggregate_of = |column: &usize| self.shape.sources[*column].checked_sub(layout.key_count);
+        // With no keys, the row count keeps the batches from having no columns.
+        let wanted = columns
+            .iter()
+            .filter_map(aggregate_of)
+            .chain((layout.key_count == 0).then_some(0))
+            .sorted()
+            .dedup()
+            .collect_vec();
+        let source = |column: &usize| {
+            aggregate_of(column).map_or(self.shape.sources[*column], |at| {
+                layout.key_count + wanted.partition_point(|other| *other < at)
+            })
+        };
+        let shape = Shape {
+            schema: Arc::new(self.shape.schema.project(&columns)?),
+            sources: columns.iter().map(source).collect(),
+        };
+        let memory = self.access.shared.engine.storage.files().memory().reserve("Runfold view scan");
+        let scan = RunScanExec::new(Arc::clone(&pin), stored, runs, layout.select(&wanted)?, filter, memory);
+        Ok(Arc::new(FinalAggregateExec::new(scan, shape, self.view.distribution_keys.is_none())))
+    }
+
+    async fn insert_into(
+        &self,
+        _: &dyn Session,
+        _: Arc<dyn ExecutionPlan>,
+        _: InsertOp,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        refuse!("{} is a view; insert into its table, {}", self.def.name, self.view.table.name)
+    }
+}

@@ -1,0 +1,196 @@
+//! `INSERT … VALUES`, `COPY … FROM` and `append`: inserts that need no query plan.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::functions::expr_fn::round;
+use datafusion::logical_expr::{Expr as Planned, ExprSchemable, LogicalPlan};
+use datafusion::sql::sqlparser::ast::{self, Expr, SetExpr, TableObject, Value};
+use futures::{StreamExt, stream};
+
+use super::ddl::{nullable, table_def};
+use super::{Context, Outcome, api_name, relation_name, values};
+use crate::catalog::TableDef;
+use crate::dialect::{self, CopyFrom};
+use crate::error::{Result, refuse};
+use crate::exec::Batches;
+use crate::storage::Action;
+use crate::table::Conform;
+use crate::write::{Destination, find_files, read_files};
+
+impl Context {
+    /// Inserts rows of plain literals and returns their number. For any other insert it returns
+    /// `None`, having readied the statement for DataFusion's planner.
+    pub(super) async fn insert_values(&self, insert: &mut ast::Insert) -> Result<Option<u64>> {
+        let TableObject::TableName(name) = &insert.table else { return Ok(None) };
+        let destination = self.destination(&relation_name(name)?)?;
+        let table = &destination.table;
+        let position = |name: &ast::ObjectName| match &name.0[..] {
+            [only] => table.schema.fields().find(&dialect::normalize(only.as_ident()?)).map(|(position, _)| position),
+            _ => None,
+        };
+        let Some(mut targets) = insert.columns.iter().map(position).collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
+        let is_plain = has_no_other_clause(insert);
+        let batch = match insert.source.as_deref_mut() {
+            None if is_plain => {
+                Some(crate::arrays::batch_of(&Arc::new(arrow::datatypes::Schema::empty()), Vec::new(), 1)?)
+            }
+            Some(ast::Query {
+                body,
+                with: None,
+                order_by: None,
+                limit_clause: None,
+                fetch: None,
+                pipe_operators,
+                ..
+            }) if pipe_operators.is_empty() => {
+                let SetExpr::Values(ast::Values { rows, .. }) = &mut **body else { return Ok(None) };
+                if targets.is_empty() {
+                    targets.extend(0..table.columns.len());
+                }
+                if let Some((at, row)) = rows.iter().enumerate().find(|(_, row)| row.content.len() != targets.len()) {
+                    refuse!(
+                        "row {} has {} values for {} columns of {}",
+                        at + 1,
+                        row.content.len(),
+                        targets.len(),
+                        table.name
+                    );
+                }
+                for row in rows.iter_mut() {
+                    row.content
+                        .iter_mut()
+                        .zip(&targets)
+                        .try_for_each(|(value, &target)| prepare_value(value, table, target))?;
+                }
+                is_plain.then(|| values::literal_batch(&table.schema, &targets, rows)).transpose()?.flatten()
+            }
+            _ => None,
+        };
+        match batch {
+            Some(batch) => self.insert_by_name(&destination, stream::iter([Ok(batch)]).boxed(), None).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    pub async fn append(&self, table: &str, batches: Batches, sequence: Option<(String, u64)>) -> Result<u64> {
+        self.insert_by_name(&self.destination(&api_name(&self.pin, table)?)?, batches, sequence).await
+    }
+
+    async fn insert_by_name(
+        &self,
+        destination: &Destination,
+        batches: Batches,
+        sequence: Option<(String, u64)>,
+    ) -> Result<u64> {
+        let (catalog, table) = (self.catalog.clone(), Arc::clone(&destination.table));
+        let mut known: Option<(SchemaRef, Conform)> = None;
+        let fit = move |batch: Result<arrow::array::RecordBatch>| {
+            let batch = batch?;
+            let conform = match known.take().filter(|(schema, _)| schema == batch.schema_ref()) {
+                Some((_, conform)) => conform,
+                // Only a default, such as now(), needs a statement's own state.
+                None if table.columns.iter().any(|column| column.default.is_some()) => {
+                    Conform::by_name(&catalog.statement_state(), &table, batch.schema_ref())?
+                }
+                None => Conform::by_name(&catalog.state, &table, batch.schema_ref())?,
+            };
+            known.insert((batch.schema(), conform)).1.apply(&batch)
+        };
+        destination.insert(vec![batches.map(fit).boxed()], sequence, self.timeout()).await
+    }
+
+    pub(super) async fn copy_from(&self, copy: CopyFrom) -> Result<Outcome> {
+        for (option, value) in &copy.options {
+            if option != "format" || !value.as_ref().is_some_and(|format| format.eq_ignore_ascii_case("parquet")) {
+                refuse!("COPY … FROM reads Parquet, and its only option is FORMAT parquet");
+            }
+        }
+        let name = relation_name(&copy.table)?;
+        self.destination(&name)?;
+        self.load(&name, &[copy.location]).await.map(Outcome::Inserted)
+    }
+
+    /// Loads Parquet files in one commit, creating the table from the first if it is absent.
+    pub async fn load(&self, table: &str, locations: &[String]) -> Result<u64> {
+        self.engine().storage.check_writable()?;
+        let (name, state) = (api_name(&self.pin, table)?, self.catalog.statement_state());
+        let files = find_files(state.runtime_env(), locations).await?;
+        let new_table = match files.first() {
+            None => refuse!("no file is named to load"),
+            Some(first) if self.pin.named(&name).is_none() => {
+                Some(Arc::new(table_def(&name, &nullable(first.schema()))?))
+            }
+            Some(_) => None,
+        };
+        let fill = |destination: Destination| async move {
+            destination
+                .insert(read_files(&state, &destination.table, files, self.engine().parallelism)?, None, self.timeout())
+                .await
+        };
+        match new_table {
+            Some(table) => self.create_and_fill(vec![Action::CreateTable(Arc::clone(&table))], &table, fill).await,
+            None => fill(self.destination(&name)?).await,
+        }
+    }
+}
+
+fn has_no_other_clause(insert: &ast::Insert) -> bool {
+    let modifies = insert.or.is_some()
+        || insert.ignore
+        || insert.overwrite
+        || insert.replace_into
+        || insert.on.is_some()
+        || insert.partitioned.is_some();
+    let extends = insert.returning.is_some()
+        || insert.output.is_some()
+        || insert.settings.is_some()
+        || insert.format_clause.is_some();
+    !modifies && !extends && insert.assignments.is_empty() && insert.multi_table_insert_type.is_none()
+}
+
+/// Spells out `DEFAULT`, and keeps a decimal's digits.
+fn prepare_value(value: &mut Expr, table: &TableDef, target: usize) -> Result<()> {
+    if matches!(value, Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("default"))
+    {
+        *value = table.columns[target].default.as_deref().map_or(Ok(Expr::value(Value::Null)), dialect::parse_expr)?;
+    }
+    if table.schema.field(target).data_type().is_decimal() {
+        dialect::keep_digits(value);
+    }
+    Ok(())
+}
+
+/// Storing 1.7 in an integer column gives 2, as in PostgreSQL. DataFusion's cast would give 1.
+pub(super) fn round_into_integers(mut plan: LogicalPlan) -> Result<LogicalPlan> {
+    fn round_casts(node: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
+        let schema =
+            node.inputs().first().map_or_else(|| Arc::new(DFSchema::empty()), |input| Arc::clone(input.schema()));
+        let round_cast = |mut expr: Planned| {
+            let value = if let Planned::Alias(alias) = &mut expr { &mut *alias.expr } else { &mut expr };
+            if let Planned::Cast(cast) = value
+                && cast.field.data_type().is_integer()
+                && cast.expr.get_type(&schema).is_ok_and(|from: DataType| from.is_floating() || from.is_decimal())
+            {
+                *cast.expr = round(vec![std::mem::take(&mut *cast.expr)]);
+            }
+            Ok(Transformed::yes(expr))
+        };
+        let values_too = |input: LogicalPlan| {
+            if matches!(input, LogicalPlan::Values(_)) {
+                round_casts(input).map(Transformed::yes)
+            } else {
+                Ok(Transformed::no(input))
+            }
+        };
+        Ok(node.map_expressions(round_cast)?.data.map_children(values_too)?.data)
+    }
+    if let LogicalPlan::Dml(insert) = &mut plan {
+        insert.input = Arc::new(round_casts(LogicalPlan::clone(&insert.input))?);
+    }
+    Ok(plan)
+}

@@ -1,0 +1,89 @@
+//! Turning a stream of rows into one view's runs, within a memory budget.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use datafusion::execution::memory_pool::MemoryReservation;
+
+use super::CompiledView;
+use super::aggregation::Aggregation;
+use crate::arrays::{batch_bytes, compact_batch, retype_batch};
+use crate::error::{Error, Result};
+use crate::storage::{Content, Files, Piece, PieceWriter, Pieces};
+
+pub struct RunBuilder {
+    view: Arc<CompiledView>,
+    segments: BTreeMap<u16, Aggregation>,
+    /// The sum of the segments' sizes.
+    held: usize,
+    writer: PieceWriter,
+    budget: usize,
+    memory: MemoryReservation,
+}
+
+impl RunBuilder {
+    /// `builders` is how many share the statement's budget.
+    pub fn new(files: &Arc<Files>, view: Arc<CompiledView>, builders: usize) -> Self {
+        Self {
+            writer: PieceWriter::new(files, Content::Runs, &view.layout.schema),
+            budget: files.memory().aggregation_bytes() / builders.max(1),
+            memory: files.memory().reserve("Runfold partial aggregates"),
+            segments: BTreeMap::new(),
+            held: 0,
+            view,
+        }
+    }
+
+    fn blame(view: &CompiledView, error: Error) -> Error {
+        error.within(format!("view {}", view.name))
+    }
+
+    /// Adds rows that have all of the table's columns.
+    pub async fn push_rows(&mut self, segment: u16, rows: &RecordBatch) -> Result<()> {
+        self.push_input(segment, retype_batch(&rows.project(&self.view.input_columns)?, &self.view.input_schema)?).await
+    }
+
+    /// Adds rows that have just the view's input columns.
+    pub async fn push_input(&mut self, segment: u16, input: RecordBatch) -> Result<()> {
+        let (before, aggregation) = match self.segments.entry(segment) {
+            Entry::Occupied(entry) => (entry.get().size(), entry.into_mut()),
+            Entry::Vacant(entry) => (0, entry.insert(Aggregation::new(&self.view)?)),
+        };
+        aggregation.push(&self.view, input).map_err(|error| Self::blame(&self.view, error))?;
+        self.held = self.held + aggregation.size() - before;
+        // Sorting the groups into a run takes about as much again.
+        if 2 * self.held > self.budget || self.memory.try_resize(2 * self.held).is_err() {
+            self.flush(0).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends a run in each segment. Those that fit in `log_bytes` are returned rather than written.
+    async fn flush(&mut self, mut log_bytes: usize) -> Result<Pieces> {
+        let mut in_memory = Vec::new();
+        while let Some((segment, aggregation)) = self.segments.pop_first() {
+            let Some(run) = aggregation.into_run(&self.view).map_err(|error| Self::blame(&self.view, error))? else {
+                continue;
+            };
+            if batch_bytes(&run) < log_bytes {
+                log_bytes -= batch_bytes(&run);
+                in_memory.push(Piece::in_memory(segment, compact_batch(&run)?));
+            } else {
+                self.writer.write(segment, &run).await?;
+                self.writer.seal(segment).await?;
+            }
+        }
+        self.held = 0;
+        self.memory.free();
+        Ok(in_memory)
+    }
+
+    /// The runs. Up to `log_bytes` of them stay in memory, to go in the commit's log record.
+    pub async fn finish(mut self, log_bytes: usize) -> Result<Pieces> {
+        let mut runs = self.flush(log_bytes).await?;
+        runs.extend(self.writer.finish().await?);
+        Ok(runs)
+    }
+}

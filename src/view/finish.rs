@@ -1,0 +1,155 @@
+//! The second phase of reading a view: states merged across segments, and turned into results.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::cast;
+use arrow::datatypes::FieldRef;
+use datafusion::common::Statistics;
+use datafusion::common::stats::Precision;
+use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::MemoryReservation;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalSortExpr};
+use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet};
+use datafusion::physical_plan::statistics::StatisticsArgs;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties, SendableRecordBatchStream,
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
+
+use super::keys::KEY_ORDER;
+use super::{Layout, RunScanExec, Shape, merge};
+use crate::arrays::batch_of;
+use crate::error::Result;
+use crate::exec::{self, Batches, debug_as_name, operator_basics};
+use crate::functions::aggregate::Aggregator;
+
+#[derive(Clone)]
+pub struct FinalAggregateExec {
+    input: Arc<dyn ExecutionPlan>,
+    layout: Layout,
+    shape: Shape,
+    /// Whether a group can have states in several segments. If not, each segment finishes alone.
+    across_segments: bool,
+    estimated_groups: usize,
+    memory: Arc<MemoryReservation>,
+    properties: Arc<PlanProperties>,
+    metrics: ExecutionPlanMetricsSet,
+}
+debug_as_name!(FinalAggregateExec);
+
+impl FinalAggregateExec {
+    /// `shape`'s sources count the scan's aggregates, not the view's.
+    pub fn new(scan: RunScanExec, shape: Shape, groups_span_segments: bool) -> Self {
+        let segments = scan.properties().partitioning.partition_count();
+        let across_segments = groups_span_segments && segments > 1;
+        // Runs order nested values differently from DataFusion's sort.
+        let sorted_column = |key: usize| {
+            let at = shape
+                .sources
+                .iter()
+                .position(|source| *source == key)
+                .filter(|&at| !shape.schema.field(at).data_type().is_nested())?;
+            Some(PhysicalSortExpr::new(Arc::new(Column::new(shape.schema.field(at).name(), at)), KEY_ORDER))
+        };
+        let order: Vec<_> = (0..scan.layout.key_count).map_while(sorted_column).collect();
+        let equivalences = EquivalenceProperties::new_with_orderings(Arc::clone(&shape.schema), [order]);
+        Self {
+            layout: scan.layout.clone(),
+            shape,
+            across_segments,
+            estimated_groups: scan.estimated_groups(),
+            memory: Arc::clone(&scan.memory),
+            properties: exec::properties(equivalences, if across_segments { 1 } else { segments }),
+            metrics: ExecutionPlanMetricsSet::new(),
+            input: Arc::new(scan),
+        }
+    }
+
+    fn states(&self, partition: usize, context: &Arc<TaskContext>) -> Result<Batches> {
+        let segments = if self.across_segments {
+            0..self.input.output_partitioning().partition_count()
+        } else {
+            partition..partition + 1
+        };
+        let inputs = segments
+            .map(|segment| Ok(self.input.execute(segment, Arc::clone(context))?.err_into().boxed()))
+            .collect::<Result<_>>()?;
+        let merged = merge(&self.layout, inputs, self.memory.new_empty())?;
+        if self.layout.key_count > 0 {
+            return Ok(merged);
+        }
+        // With no keys there is one group, even over no rows.
+        let mut columns = Vec::new();
+        for aggregate in &self.layout.aggregates {
+            let mut aggregator = (aggregate.factory)()?;
+            aggregator.resize(1);
+            columns.extend(aggregator.state()?);
+        }
+        let no_rows = RecordBatch::try_new(Arc::clone(&self.layout.schema), columns)?;
+        Ok(merged.chain(stream::iter([Ok(no_rows)])).take(1).boxed())
+    }
+}
+
+fn finish(
+    layout: &Layout,
+    shape: &Shape,
+    aggregators: &[Box<dyn Aggregator>],
+    states: &RecordBatch,
+) -> Result<RecordBatch> {
+    let column = |(&source, field): (&usize, &FieldRef)| {
+        let values = match source.checked_sub(layout.key_count) {
+            None => Arc::clone(states.column(source)),
+            Some(at) => aggregators[at].finish(&states.columns()[layout.aggregates[at].columns.clone()])?,
+        };
+        // Physical and logical planning can disagree on a list item's name or nullability.
+        Ok(if values.data_type() == field.data_type() { values } else { cast(&values, field.data_type())? })
+    };
+    Ok(batch_of(
+        &shape.schema,
+        shape.sources.iter().zip(shape.schema.fields()).map(column).collect::<Result<_>>()?,
+        states.num_rows(),
+    )?)
+}
+
+impl DisplayAs for FinalAggregateExec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let mode = if self.across_segments { "across_segments" } else { "per_segment" };
+        write!(
+            f,
+            "FinalAggregateExec: mode={mode}, columns=[{}]",
+            self.shape.schema.fields().iter().map(|field| field.name()).join(", ")
+        )
+    }
+}
+
+impl ExecutionPlan for FinalAggregateExec {
+    operator_basics!("FinalAggregateExec", with input);
+
+    fn statistics_from_inputs(
+        &self,
+        _: &[Arc<Statistics>],
+        args: &StatisticsArgs,
+    ) -> datafusion::error::Result<Arc<Statistics>> {
+        let shares = args.partition().map_or(1, |_| self.properties.partitioning.partition_count());
+        Ok(Arc::new(
+            Statistics::new_unknown(&self.shape.schema)
+                .with_num_rows(Precision::Inexact(self.estimated_groups / shares + 1)),
+        ))
+    }
+
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> datafusion::error::Result<SendableRecordBatchStream> {
+        let aggregators =
+            self.layout.aggregates.iter().map(|aggregate| (aggregate.factory)()).collect::<Result<Vec<_>, _>>()?;
+        let (layout, shape) = (self.layout.clone(), self.shape.clone());
+        let results =
+            self.states(partition, &context)?.map(move |states| finish(&layout, &shape, &aggregators, &states?));
+        Ok(exec::output(self.schema(), results, BaselineMetrics::new(&self.metrics, partition)))
+    }
+}
