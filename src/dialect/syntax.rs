@@ -42,9 +42,10 @@ impl VisitorMut for Rewriter {
     type Break = Error;
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
-        if let Err(error) = series::expand_select_list(select) {
-            return ControlFlow::Break(error);
-        }
+        series::expand_select_list(select).map_or_else(ControlFlow::Break, ControlFlow::Continue)
+    }
+
+    fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         name_repeats(&mut select.projection);
         ControlFlow::Continue(())
     }

@@ -1,5 +1,6 @@
 //! Casts to microsecond timestamps that round finer input, as PostgreSQL does. Arrow's truncate.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::array::timezone::Tz;
@@ -39,7 +40,7 @@ pub fn cast_rounding_time(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, A
         text if text.is_string() => {
             let zone: Tz = zone.as_deref().unwrap_or(UTC).parse()?;
             let parse = |text| {
-                string_to_datetime(&zone, text)
+                string_to_datetime(&zone, &with_seconds(text))
                     .map(|time| time.timestamp() * 1_000_000 + round_nanoseconds(time.timestamp_subsec_nanos().into()))
             };
             cast(array, &DataType::Utf8View)?
@@ -56,6 +57,14 @@ pub fn cast_rounding_time(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, A
         })?,
     };
     Ok(Arc::new(micros.with_timezone_opt(zone.clone())))
+}
+
+/// People write `2026-01-01 10:30`, which PostgreSQL takes and Arrow does not.
+fn with_seconds(text: &str) -> Cow<'_, str> {
+    match text.trim().split_at_checked("2026-01-01 10:30".len()) {
+        Some((minutes, rest)) if minutes.as_bytes()[13] == b':' && !rest.starts_with(':') => format!("{minutes}:00{rest}").into(),
+        _ => text.trim().into(),
+    }
 }
 
 /// To the nearest microsecond, ties to even.

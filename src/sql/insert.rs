@@ -6,7 +6,7 @@ use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::functions::expr_fn::round;
-use datafusion::logical_expr::{Expr as Planned, ExprSchemable, LogicalPlan};
+use datafusion::logical_expr::{Expr as Planned, ExprSchemable, LogicalPlan, Values};
 use datafusion::sql::sqlparser::ast::{self, Expr, SetExpr, TableObject, Value};
 use futures::{StreamExt, stream};
 
@@ -180,14 +180,15 @@ pub(super) fn round_into_integers(mut plan: LogicalPlan) -> Result<LogicalPlan> 
             }
             Ok(Transformed::yes(expr))
         };
-        let values_too = |input: LogicalPlan| {
-            if matches!(input, LogicalPlan::Values(_)) {
-                round_casts(input).map(Transformed::yes)
-            } else {
-                Ok(Transformed::no(input))
+        let values_too = |input: LogicalPlan| match input {
+            LogicalPlan::Values(Values { schema, values }) => {
+                // The table checks NOT NULL, and can name the column.
+                let schema = Arc::new(nullable(schema.as_arrow()).try_into()?);
+                round_casts(LogicalPlan::Values(Values { schema, values })).map(Transformed::yes)
             }
+            other => Ok(Transformed::no(other)),
         };
-        Ok(node.map_expressions(round_cast)?.data.map_children(values_too)?.data)
+        node.map_expressions(round_cast)?.data.map_children(values_too)?.data.recompute_schema()
     }
     if let LogicalPlan::Dml(insert) = &mut plan {
         insert.input = Arc::new(round_casts(LogicalPlan::clone(&insert.input))?);

@@ -1,0 +1,59 @@
+//! Runs `tests/sql/*.slt`, each on a fresh folder. The statement `REOPEN` checkpoints and reopens it.
+
+use runfold::{Database, Error, Session};
+use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType, Runner};
+
+use crate::support::{assert_sound, cells, close_with_checkpoint};
+
+struct Connection {
+    folder: tempfile::TempDir,
+    db: Database,
+    session: Session,
+}
+
+#[async_trait::async_trait]
+impl AsyncDB for Connection {
+    type Error = Error;
+    type ColumnType = DefaultColumnType;
+
+    async fn run(&mut self, sql: &str) -> Result<DBOutput<DefaultColumnType>, Error> {
+        if sql == "REOPEN" {
+            close_with_checkpoint(self.db.clone()).await;
+            self.db = Database::open(self.folder.path()).await?;
+            self.session = self.db.session();
+            return Ok(DBOutput::StatementComplete(0));
+        }
+        if sql == "CHECK" {
+            assert_sound(&self.db).await;
+            return Ok(DBOutput::StatementComplete(0));
+        }
+        let frame = self.session.sql(sql).await?;
+        let types = vec![DefaultColumnType::Any; frame.schema().fields().len()];
+        Ok(DBOutput::Rows { types, rows: cells(&frame.collect().await?) })
+    }
+
+    async fn shutdown(&mut self) {}
+}
+
+async fn run_file(name: &str) {
+    let mut runner = Runner::new(|| async {
+        let folder = tempfile::tempdir().unwrap();
+        let db = Database::open(folder.path()).await?;
+        Ok(Connection { session: db.session(), db, folder })
+    });
+    let mut failures = Vec::new();
+    for record in sqllogictest::parse_file(format!("{}/tests/sql/{name}.slt", env!("CARGO_MANIFEST_DIR"))).unwrap() {
+        failures.extend(runner.run_async(record).await.err().map(|error| error.display(false).to_string()));
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+macro_rules! sql_files {
+    ($($name:ident),+) => {$(
+        #[tokio::test(flavor = "multi_thread")]
+        async fn $name() {
+            run_file(stringify!($name)).await;
+        }
+    )+};
+}
+sql_files!(tables, views, aggregates, time, transactions);

@@ -1,0 +1,126 @@
+//! Helpers that the tests share.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::time::{Duration, Instant};
+
+use runfold::arrow::array::RecordBatch;
+use runfold::arrow::util::display::{ArrayFormatter, FormatOptions};
+use runfold::{Database, Error, Result};
+
+pub const FLIGHTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data/flights.parquet");
+
+/// `quick` normally, and `soak` in a soak.
+pub fn rounds(quick: u64, soak: u64) -> u64 {
+    if std::env::var_os("RUNFOLD_SOAK").is_some() { soak } else { quick }
+}
+
+pub fn cells(batches: &[RecordBatch]) -> Vec<Vec<String>> {
+    let options = FormatOptions::new().with_null("NULL");
+    let cell = |column, row| ArrayFormatter::try_new(column, &options).unwrap().value(row).to_string();
+    batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| batch.columns().iter().map(|column| cell(column.as_ref(), row)).collect())).collect()
+}
+
+pub fn joined(batches: &[RecordBatch]) -> Vec<String> {
+    cells(batches).iter().map(|row| row.join(" ")).collect()
+}
+
+pub async fn try_batches(db: &Database, sql: &str) -> Result<Vec<RecordBatch>> {
+    Ok(db.sql(sql).await?.collect().await?)
+}
+
+pub async fn batches(db: &Database, sql: &str) -> Vec<RecordBatch> {
+    try_batches(db, sql).await.unwrap_or_else(|error| panic!("{sql}: {error}"))
+}
+
+/// Runs SQL and gives each row with spaces between its values.
+pub async fn run(db: &Database, sql: &str) -> Vec<String> {
+    joined(&batches(db, sql).await)
+}
+
+pub async fn number(db: &Database, sql: &str) -> i64 {
+    run(db, sql).await[0].parse().unwrap()
+}
+
+pub async fn error(db: &Database, sql: &str) -> Error {
+    try_batches(db, sql).await.expect_err(sql)
+}
+
+#[track_caller]
+pub fn assert_mentions(text: impl ToString, expected: &str) {
+    assert!(text.to_string().contains(expected), "expected '{expected}' in: {}", text.to_string());
+}
+
+pub async fn assert_sound(db: &Database) {
+    let problems = db.check().await.unwrap().problems;
+    assert!(problems.is_empty(), "{problems:?}");
+}
+
+/// Waits for background work to make `condition` true.
+pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition().await {
+        assert!(Instant::now() < deadline, "never happened: {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+/// A table `t`, and a view `v` whose groups are many and wide, so that a large insert's runs go to files.
+pub const LEDGER: &str = "CREATE TABLE t (batch INT, note TEXT);
+    CREATE VIEW v WITH (CONTINUOUS) AS SELECT note, count(*) AS n, sum(batch) FROM t GROUP BY note";
+pub const SMALL_ROWS: i64 = 3;
+pub const LARGE_ROWS: i64 = 140;
+
+/// An insert into [`LEDGER`] that travels in the log.
+pub fn small_insert(batch: i64) -> String {
+    format!("INSERT INTO t VALUES ({batch}, 'a'), ({batch}, 'b'), ({batch}, NULL)")
+}
+
+/// An insert into [`LEDGER`] that writes files.
+pub fn large_insert(batch: i64) -> String {
+    format!("INSERT INTO t SELECT {batch}, i || repeat('x', 8000) FROM generate_series(1, {LARGE_ROWS}) AS i")
+}
+
+/// Commits enough that closing the database checkpoints it.
+pub async fn close_with_checkpoint(db: Database) {
+    for _ in 0..8 {
+        run(&db, "CREATE TABLE padding (x INT); DROP TABLE padding").await;
+    }
+    db.close().await.unwrap();
+}
+
+/// Every file under a folder, in order.
+pub fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let pattern = format!("{}/**/*", glob::Pattern::escape(folder.to_str().unwrap()));
+    glob::glob(&pattern).unwrap().flatten().filter(|path| path.is_file()).collect()
+}
+
+pub fn copy_of(folder: &Path) -> tempfile::TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for file in files_in(folder) {
+        let target = copy.path().join(file.strip_prefix(folder).unwrap());
+        std::fs::create_dir_all(target.parent().unwrap()).unwrap();
+        std::fs::copy(file, target).unwrap();
+    }
+    copy
+}
+
+pub fn runfold() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_runfold"))
+}
+
+/// The standard output of a command that must succeed.
+#[track_caller]
+pub fn stdout(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap()
+}
+
+/// The standard error of a command that must exit with status 1.
+#[track_caller]
+pub fn failure(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
