@@ -10,7 +10,10 @@ use std::time::Instant;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use runfold::Database;
-use runfold::arrow::array::{ArrayRef, BooleanArray, Float64Array, Int32Array, Int64Array, RecordBatch, StringViewArray, TimestampMicrosecondArray};
+use runfold::arrow::array::{
+    ArrayRef, BooleanArray, Float64Array, Int32Array, Int64Array, RecordBatch, StringViewArray,
+    TimestampMicrosecondArray,
+};
 use runfold::datafusion::datasource::MemTable;
 use runfold::datafusion::prelude::{SessionConfig, SessionContext};
 
@@ -22,14 +25,48 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 const BATCHES: usize = 256;
 const BATCH_ROWS: usize = 8192;
 const GROUPS: i32 = 1000;
+const DEVICES: usize = 10_000;
 const REPEATS: usize = 7;
 
 const CALLS: &[&str] = &[
-    "count(x)", "sum(i)", "sum(x)", "avg(i)", "avg(x)", "min(i)", "max(x)", "max(s)", "var_samp(x)", "var_pop(x)", "stddev_samp(x)",
-    "stddev_pop(x)", "covar_samp(y, x)", "covar_pop(y, x)", "corr(y, x)", "regr_slope(y, x)", "regr_intercept(y, x)",
-    "regr_count(y, x)", "regr_r2(y, x)", "regr_avgx(y, x)", "regr_avgy(y, x)", "regr_sxx(y, x)", "regr_syy(y, x)", "regr_sxy(y, x)",
-    "bool_and(b)", "bool_or(b)", "bit_and(i)", "bit_or(i)", "bit_xor(i)", "count(DISTINCT i)", "count(DISTINCT s)", "sum(DISTINCT i)",
-    "avg(DISTINCT i)", "median(x)", "percentile_cont(x, 0.9)", "approx_distinct(i)", "approx_distinct(s)", "approx_median(x)",
+    "count(x)",
+    "sum(i)",
+    "sum(x)",
+    "avg(i)",
+    "avg(x)",
+    "min(i)",
+    "max(x)",
+    "max(s)",
+    "var_samp(x)",
+    "var_pop(x)",
+    "stddev_samp(x)",
+    "stddev_pop(x)",
+    "covar_samp(y, x)",
+    "covar_pop(y, x)",
+    "corr(y, x)",
+    "regr_slope(y, x)",
+    "regr_intercept(y, x)",
+    "regr_count(y, x)",
+    "regr_r2(y, x)",
+    "regr_avgx(y, x)",
+    "regr_avgy(y, x)",
+    "regr_sxx(y, x)",
+    "regr_syy(y, x)",
+    "regr_sxy(y, x)",
+    "bool_and(b)",
+    "bool_or(b)",
+    "bit_and(i)",
+    "bit_or(i)",
+    "bit_xor(i)",
+    "count(DISTINCT i)",
+    "count(DISTINCT s)",
+    "sum(DISTINCT i)",
+    "avg(DISTINCT i)",
+    "median(x)",
+    "percentile_cont(x, 0.9)",
+    "approx_distinct(i)",
+    "approx_distinct(s)",
+    "approx_median(x)",
     "approx_percentile_cont(x, 0.95)",
 ];
 
@@ -42,17 +79,28 @@ const BY_TIME: &[(&str, &str)] = &[
     ("last_not_null(x, t)", "last_value(x ORDER BY t) IGNORE NULLS"),
 ];
 
-/// Readings from random devices, in time order give or take a second.
+/// Readings in time order, give or take a second. `g` is a random group, and `d` a device that reports in turn.
 fn batch(number: usize, random: &mut StdRng) -> Result<RecordBatch> {
     let rows = || number * BATCH_ROWS..(number + 1) * BATCH_ROWS;
     Ok(RecordBatch::try_from_iter([
         ("g", Arc::new(Int32Array::from_iter_values(rows().map(|_| random.random_range(0..GROUPS)))) as ArrayRef),
+        ("d", Arc::new(Int32Array::from_iter_values(rows().map(|row| (row % DEVICES) as i32)))),
         ("i", Arc::new(Int64Array::from_iter_values(rows().map(|_| random.random_range(0..100_000))))),
         ("x", Arc::new(Float64Array::from_iter_values(rows().map(|_| random.random_range(10.0..40.0))))),
         ("y", Arc::new(Float64Array::from_iter_values(rows().map(|_| random.random())))),
         ("b", Arc::new(rows().map(|_| Some(random.random_bool(0.5))).collect::<BooleanArray>())),
-        ("s", Arc::new(StringViewArray::from_iter_values(rows().map(|_| format!("user-{}", random.random_range(0..100_000)))))),
-        ("t", Arc::new(TimestampMicrosecondArray::from_iter_values(rows().map(|row| row as i64 * 1000 + random.random_range(0..1_000_000))))),
+        (
+            "s",
+            Arc::new(StringViewArray::from_iter_values(
+                rows().map(|_| format!("user-{}", random.random_range(0..100_000))),
+            )),
+        ),
+        (
+            "t",
+            Arc::new(TimestampMicrosecondArray::from_iter_values(
+                rows().map(|row| row as i64 * 1000 + random.random_range(0..1_000_000)),
+            )),
+        ),
     ])?)
 }
 
@@ -67,22 +115,27 @@ async fn main() -> Result<ExitCode> {
     let mut random = StdRng::seed_from_u64(0);
     let batches = (0..BATCHES).map(|number| batch(number, &mut random)).collect::<Result<Vec<_>>>()?;
     let table = Arc::new(MemTable::try_new(batches[0].schema(), vec![batches])?);
-    let [stock, own] = [(); 2].map(|()| SessionContext::new_with_config(SessionConfig::new().with_target_partitions(1)));
+    let [stock, own] =
+        [(); 2].map(|()| SessionContext::new_with_config(SessionConfig::new().with_target_partitions(1)));
     Database::in_memory().await?.install(&own, "runfold")?;
     stock.register_table("t", Arc::clone(&table) as _)?;
     own.register_table("t", table)?;
 
-    println!("| Function | Grouped: million rows/s | Times stock's speed | Ungrouped: million rows/s | Times stock's speed |\n|---|---|---|---|---|");
+    println!("| Function | 10,000 devices in turn | 1,000 random groups | No groups |\n|---|---|---|---|");
     let mut missed = Vec::new();
-    for (call, stock_call, grouped_goal) in CALLS.iter().map(|call| (*call, *call, 1.0 / 1.5)).chain(BY_TIME.iter().map(|(call, stock)| (*call, *stock, 5.0))) {
+    for (call, stock_call, grouped_goal) in CALLS
+        .iter()
+        .map(|call| (*call, *call, 1.0 / 1.5))
+        .chain(BY_TIME.iter().map(|(call, stock)| (*call, *stock, 5.0)))
+    {
         print!("| `{call}` |");
-        for (grouping, goal) in [("GROUP BY g", grouped_goal), ("", 1.0 / 1.5)] {
+        for (grouping, goal) in [("GROUP BY d", grouped_goal), ("GROUP BY g", grouped_goal), ("", 1.0 / 1.5)] {
             let (mut ours, mut theirs) = (f64::MAX, f64::MAX);
             for _ in 0..REPEATS {
                 ours = ours.min(seconds(&own, call, grouping).await?);
                 theirs = theirs.min(seconds(&stock, stock_call, grouping).await?);
             }
-            print!(" {:.0} | {:.2} |", (BATCHES * BATCH_ROWS) as f64 / ours / 1e6, theirs / ours);
+            print!(" {:.0} ({:.2}x) |", (BATCHES * BATCH_ROWS) as f64 / ours / 1e6, theirs / ours);
             missed.extend((theirs / ours < goal).then(|| format!("{call} {grouping}")));
         }
         println!();

@@ -10,7 +10,10 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     // `Database::open("metrics")` would keep it in a folder.
     let db = Database::in_memory().await?;
     db.sql("CREATE TABLE readings (device INT NOT NULL, temp DOUBLE, at TIMESTAMPTZ DEFAULT now())").await?;
-    db.sql("CREATE VIEW by_device WITH (CONTINUOUS) AS SELECT device, count(*), avg(temp) FROM readings GROUP BY device").await?;
+    db.sql(
+        "CREATE VIEW by_device WITH (CONTINUOUS) AS SELECT device, count(*), avg(temp) FROM readings GROUP BY device",
+    )
+    .await?;
 
     let batch = RecordBatch::try_from_iter([
         ("device", Arc::new(Int32Array::from(vec![1, 1, 2])) as ArrayRef),

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation};
+use datafusion::execution::memory_pool::{
+    MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation, UnboundedMemoryPool,
+};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 const MIB: usize = 1 << 20;
@@ -36,6 +38,11 @@ impl Memory {
 
     pub fn reserve(&self, consumer: impl Into<String>) -> MemoryReservation {
         MemoryConsumer::new(consumer).register(&self.pool)
+    }
+
+    /// For a checkpoint, which must not be refused: it is what frees the log's memory, and it needs less.
+    pub fn unlimited(consumer: &str) -> MemoryReservation {
+        MemoryConsumer::new(consumer).register(&(Arc::new(UnboundedMemoryPool::default()) as Arc<dyn MemoryPool>))
     }
 
     /// For decoded blocks of runs.

@@ -1,10 +1,11 @@
 //! The hash behind segments and sketches. It is part of the storage format and never changes.
 //!
-//! It is XXH3-64 of a value's bytes: the little-endian ordinal of a narrow value, the contents of
-//! text or binary, the little-endian integer of a wide decimal or interval. A list or struct hashes
-//! the hashes of its members. NULL hashes to 0.
+//! A value with an ordinal hashes to SplitMix64 of it. Text or binary of up to 12 bytes is its length
+//! as a `u32` and its zero-padded bytes, read as two little-endian words `a` and `b`, and hashes to
+//! `SplitMix64(SplitMix64(a) ^ b)`. Longer ones, wide decimals and intervals hash to XXH3-64 of their
+//! bytes, and a list or struct to XXH3-64 of its members' hashes. NULL hashes to 0.
 
-use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field};
 use arrow::error::ArrowError;
@@ -23,6 +24,26 @@ pub fn stable_hashes(columns: &[ArrayRef]) -> Result<Vec<u64>, ArrowError> {
     Ok((0..rows).map(|row| combine(members.iter().map(|hashes| hashes[row]), &mut scratch)).collect())
 }
 
+#[inline]
+fn split_mix(value: u64) -> u64 {
+    let mixed = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let mixed = (mixed ^ mixed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    mixed ^ mixed >> 31
+}
+
+fn byte_hashes(array: &BinaryViewArray) -> Vec<u64> {
+    // A short value's view is exactly its length and padded bytes.
+    let hash = |(row, &view): (usize, &u128)| {
+        if view as u32 <= 12 {
+            split_mix(split_mix(view as u64) ^ (view >> 64) as u64)
+        } else {
+            xxh3_64(array.value(row))
+        }
+    };
+    array.views().iter().enumerate().map(hash).collect()
+}
+
 fn combine(hashes: impl Iterator<Item = u64>, scratch: &mut Vec<u8>) -> u64 {
     scratch.clear();
     scratch.extend(hashes.flat_map(u64::to_le_bytes));
@@ -33,10 +54,10 @@ fn column_hashes(array: &ArrayRef) -> Result<Vec<u64>, ArrowError> {
     let mut hashes: Vec<u64> = match array.data_type() {
         DataType::Null => vec![0; array.len()],
         narrow if has_ordinals(narrow) => {
-            ordinals(&canonical_floats(array)?)?.iter().map(|value| xxh3_64(&value.to_le_bytes())).collect()
+            ordinals(&canonical_floats(array)?)?.iter().map(|value| split_mix(*value as u64)).collect()
         }
-        DataType::Utf8View => array.as_string_view().bytes_iter().map(xxh3_64).collect(),
-        DataType::BinaryView => array.as_binary_view().bytes_iter().map(xxh3_64).collect(),
+        DataType::Utf8View => byte_hashes(&array.as_string_view().clone().to_binary_view()),
+        DataType::BinaryView => byte_hashes(array.as_binary_view()),
         DataType::Utf8 | DataType::LargeUtf8 => return column_hashes(&cast(array, &DataType::Utf8View)?),
         DataType::Binary | DataType::LargeBinary => return column_hashes(&cast(array, &DataType::BinaryView)?),
         DataType::FixedSizeBinary(_) => {

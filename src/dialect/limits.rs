@@ -72,8 +72,8 @@ pub fn check_shape(tokens: &[TokenWithSpan]) -> Result<()> {
             }
             (
                 _,
-                AND | OR | XOR | IS | IN | LIKE | ILIKE | SIMILAR | RLIKE | REGEXP | BETWEEN | AT | COLLATE | OPERATOR
-                | OVERLAPS | DIV | NULL | MEMBER | PIVOT | UNPIVOT,
+                NOT | AND | OR | XOR | IS | IN | LIKE | ILIKE | SIMILAR | RLIKE | REGEXP | BETWEEN | AT | COLLATE
+                | OPERATOR | OVERLAPS | DIV | NULL | MEMBER | PIVOT | UNPIVOT,
             ) => level.operators += 1,
             (Token::Word(_), _) => continue,
             _ => level.operators += 1,

@@ -10,6 +10,7 @@ mod semantics;
 mod series;
 mod state;
 mod syntax;
+mod times;
 
 use std::sync::Arc;
 

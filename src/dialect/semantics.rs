@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::config::ConfigOptions;
@@ -10,12 +10,12 @@ use datafusion::error::Result;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Aggregate, Distinct, Expr, ExprSchemable, LogicalPlan, Operator, when};
+use datafusion::logical_expr::{Aggregate, Distinct, Expr, ExprSchemable, LogicalPlan, when};
 use datafusion::optimizer::single_distinct_to_groupby::SingleDistinctToGroupBy;
 use datafusion::optimizer::{AnalyzerRule, ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use crate::arrays::has_floats;
-use crate::functions::{checked_arithmetic, float_key, needs_rounding, timestamp_cast};
+use crate::functions::{checked_arithmetic, float_key};
 
 type Rewrite = fn(Expr, &DFSchema) -> Result<Transformed<Expr>>;
 
@@ -23,8 +23,8 @@ type Rewrite = fn(Expr, &DFSchema) -> Result<Transformed<Expr>>;
 #[derive(Debug)]
 pub struct EachExpression(&'static str, Rewrite);
 
-/// Runs before type coercion, which would take text through nanoseconds and so end time in 2262.
-pub const MICROSECOND_TIMES: EachExpression = EachExpression("microsecond_times", microsecond_times);
+/// Runs before type coercion.
+pub const MICROSECOND_TIMES: EachExpression = EachExpression("microsecond_times", super::times::rewrite);
 /// Runs after type coercion.
 pub const SAFE_EVALUATION: EachExpression = EachExpression("safe_evaluation", safe_evaluation);
 
@@ -53,44 +53,6 @@ impl AnalyzerRule for EachExpression {
     }
 }
 
-fn microsecond_times(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
-    let read_as_time = |time: &Expr, others: &mut dyn Iterator<Item = &mut Expr>| {
-        let mut texts = others
-            .filter(|other| matches!(other, Expr::Literal(ScalarValue::Utf8(_) | ScalarValue::Utf8View(_), _)))
-            .peekable();
-        let Some(Ok(to @ DataType::Timestamp(TimeUnit::Microsecond, _))) = texts.peek().map(|_| time.get_type(schema))
-        else {
-            return false;
-        };
-        texts.for_each(|text| *text = timestamp_cast(std::mem::take(text), to.clone()));
-        true
-    };
-    let changed = match &mut expr {
-        Expr::Cast(cast) => {
-            let to = cast.field.data_type().clone();
-            let rounds = matches!(to, DataType::Timestamp(..))
-                && cast.expr.get_type(schema).is_ok_and(|from| needs_rounding(&from, &to));
-            if rounds {
-                expr = timestamp_cast(std::mem::take(&mut *cast.expr), to);
-            }
-            rounds
-        }
-        Expr::BinaryExpr(binary)
-            if matches!(
-                binary.op,
-                Operator::Eq | Operator::NotEq | Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq
-            ) =>
-        {
-            read_as_time(&binary.left, &mut [&mut *binary.right].into_iter())
-                || read_as_time(&binary.right, &mut [&mut *binary.left].into_iter())
-        }
-        Expr::Between(between) => read_as_time(&between.expr, &mut [&mut *between.low, &mut *between.high].into_iter()),
-        Expr::InList(list) => read_as_time(&list.expr, &mut list.list.iter_mut()),
-        _ => false,
-    };
-    Ok(Transformed::new_transformed(expr, changed))
-}
-
 /// Integer arithmetic fails rather than wraps, and `FILTER` shields an aggregate's arguments from
 /// the rows that it rejects.
 fn safe_evaluation(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
@@ -102,6 +64,18 @@ fn safe_evaluation(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
                 Some(checked) => Transformed::yes(checked.call(vec![*binary.left, *binary.right])),
                 None => Transformed::no(Expr::BinaryExpr(binary)),
             })
+        }
+        Expr::Negative(value) => match value.get_type(schema).ok().filter(DataType::is_signed_integer) {
+            Some(integer) => {
+                let zero = Expr::Literal(ScalarValue::new_zero(&integer)?, None);
+                safe_evaluation(zero - *value, schema)
+            }
+            None => Ok(Transformed::no(Expr::Negative(value))),
+        },
+        // A long list is matched by bits, which would tell 0.0 from -0.0.
+        Expr::InList(mut list) if list.expr.get_type(schema).is_ok_and(|of| of.is_floating()) => {
+            list.list.iter_mut().chain([&mut *list.expr]).for_each(|value| *value = float_key(std::mem::take(value)));
+            Ok(Transformed::yes(Expr::InList(list)))
         }
         Expr::AggregateFunction(AggregateFunction { func, mut params }) => {
             let mut changed = false;

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use arrow::array::timezone::Tz;
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use datafusion::catalog::TableFunction;
 use datafusion::execution::runtime_env::RuntimeEnv;
@@ -15,7 +14,7 @@ use datafusion::sql::sqlparser::ast::{DataType as SqlType, TimezoneInfo};
 use super::semantics::{DistinctToGroupBy, FloatKeys, MICROSECOND_TIMES, SAFE_EVALUATION, WholeRowDistinctOn};
 use super::series::AnyWidth;
 use crate::error::{Result, refuse};
-use crate::functions::{self, UTC, session_zone};
+use crate::functions::{self, UTC, Zone, session_zone};
 
 pub const CATALOG: &str = "runfold";
 pub const SCHEMA: &str = "public";
@@ -65,10 +64,10 @@ pub fn session_state(
 pub fn set_option(state: &SessionState, name: &str, value: Option<&str>) -> Result<SessionState> {
     let mut state = state.clone();
     if matches!(name, "timezone" | "time.zone" | ZONE_OPTION) {
-        let zone = value.filter(|zone| !zone.eq_ignore_ascii_case(UTC)).unwrap_or(UTC);
-        if zone.parse::<Tz>().is_err() {
+        let zone = value.unwrap_or(UTC);
+        let Some(zone) = Zone::spelling(zone) else {
             refuse!("'{zone}' is not a time zone; use a name such as 'Europe/Berlin' or an offset such as '+02:00'");
-        }
+        };
         state.config_mut().options_mut().set(ZONE_OPTION, zone)?;
         state = SessionStateBuilder::new_from_existing(state)
             .with_type_planner(Arc::new(Microseconds(zone.into())))

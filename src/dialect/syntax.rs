@@ -5,12 +5,12 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::parser::{CopyToSource, Statement};
 use datafusion::sql::sqlparser::ast::{
-    DataType, Expr, FunctionArg, FunctionArguments, Ident, Select, SelectItem, TableFactor, UnaryOperator, Value,
-    Visit, VisitMut, VisitorMut, visit_expressions,
+    DataType, Expr, FunctionArg, FunctionArguments, Ident, OrderByKind, Query, Select, SelectItem, SetExpr,
+    TableFactor, UnaryOperator, Value, Visit, VisitMut, VisitorMut, visit_expressions,
 };
 
 use super::names::{claim, postgres_name};
-use super::series;
+use super::{parse_expr, series};
 use crate::error::{Error, Result};
 
 pub fn rewrite(statement: &mut Statement) -> Result<()> {
@@ -41,6 +41,11 @@ struct Rewriter {
 impl VisitorMut for Rewriter {
     type Break = Error;
 
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        name_sorted_calls(query);
+        ControlFlow::Continue(())
+    }
+
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         series::expand_select_list(select).map_or_else(ControlFlow::Break, ControlFlow::Continue)
     }
@@ -60,6 +65,17 @@ impl VisitorMut for Rewriter {
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         match expr {
             Expr::Cast { expr, data_type: DataType::Decimal(_) | DataType::Numeric(_), .. } => keep_digits(expr),
+            Expr::AtTimeZone { timestamp, time_zone } => match parse_expr("timezone()") {
+                Ok(Expr::Function(mut call)) => {
+                    if let FunctionArguments::List(list) = &mut call.args {
+                        list.args = [time_zone, timestamp]
+                            .map(|argument| FunctionArg::Unnamed(Expr::clone(argument).into()))
+                            .into();
+                    }
+                    *expr = Expr::Function(call);
+                }
+                _ => return ControlFlow::Break(Error::internal("not a call")),
+            },
             // Its optional arguments are told apart by their values, so their names can go.
             Expr::Function(call) if series::is_named(&call.name, "time_bucket") => {
                 if let FunctionArguments::List(list) = &mut call.args {
@@ -106,12 +122,7 @@ fn name_repeats(items: &mut [SelectItem]) {
     if !repeats.contains(&true) {
         return;
     }
-    let name = |item: &SelectItem| match item {
-        SelectItem::UnnamedExpr(expr) => Some(postgres_name(expr)),
-        SelectItem::ExprWithAlias { alias, .. } => Some(super::normalize(alias)),
-        _ => None,
-    };
-    let mut taken = items.iter().filter_map(name).collect();
+    let mut taken = items.iter().filter_map(name_of).collect();
     for (item, _) in items.iter_mut().zip(repeats).filter(|(_, repeat)| *repeat) {
         if let SelectItem::UnnamedExpr(expr) = item {
             *item = SelectItem::ExprWithAlias {
@@ -119,5 +130,35 @@ fn name_repeats(items: &mut [SelectItem]) {
                 expr: expr.clone(),
             };
         }
+    }
+}
+
+/// Names the calls that `ORDER BY count` means, and window calls that `ORDER BY 2` does, which DataFusion can't otherwise find.
+fn name_sorted_calls(query: &mut Query) {
+    let (SetExpr::Select(select), Some(OrderByKind::Expressions(order))) =
+        (&mut *query.body, query.order_by.as_ref().map(|order| &order.kind))
+    else {
+        return;
+    };
+    let names: Vec<Option<String>> = select.projection.iter().map(name_of).collect();
+    for (at, item) in select.projection.iter_mut().enumerate() {
+        let (SelectItem::UnnamedExpr(expr @ Expr::Function(call)), Some(name)) = (&*item, &names[at]) else { continue };
+        let means_it = |key: &Expr| match key {
+            Expr::Identifier(_) => postgres_name(key) == *name,
+            Expr::Value(position) => call.over.is_some() && position.to_string() == (at + 1).to_string(),
+            _ => false,
+        };
+        if order.iter().any(|key| means_it(&key.expr)) && names.iter().filter(|other| **other == names[at]).count() == 1
+        {
+            *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias: Ident::with_quote('"', name) };
+        }
+    }
+}
+
+fn name_of(item: &SelectItem) -> Option<String> {
+    match item {
+        SelectItem::UnnamedExpr(expr) => Some(postgres_name(expr)),
+        SelectItem::ExprWithAlias { alias, .. } => Some(super::normalize(alias)),
+        _ => None,
     }
 }

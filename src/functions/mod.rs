@@ -13,8 +13,11 @@ pub use checked::checked_arithmetic;
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::execution::FunctionRegistry;
+use datafusion::logical_expr::{Expr, ScalarUDF};
 pub use float_key::float_key;
-pub use timestamp::{cast_rounding_time, needs_rounding, timestamp_cast};
+pub use timestamp::{cast_rounding_time, differs_from_arrow, timestamp_cast};
+
+pub use zone::Zone;
 
 /// The zone of sessions that set none, and of every stored `TIMESTAMPTZ` column.
 pub const UTC: &str = "UTC";
@@ -30,5 +33,11 @@ pub fn register(registry: &mut dyn FunctionRegistry, options: &ConfigOptions) ->
         registry.register_udaf(Arc::new(function))?;
     }
     registry.register_udf(Arc::new(time_bucket::TimeBucket::new(options).into()))?;
+    registry.register_udf(Arc::new(timestamp::AtTimeZone::new(options).into()))?;
     Ok(())
+}
+
+/// A call of `time_bucket` whose result does not depend on the session's zone.
+pub fn time_bucket(arguments: Vec<Expr>) -> Expr {
+    ScalarUDF::from(time_bucket::TimeBucket::new(&ConfigOptions::new())).call(arguments)
 }

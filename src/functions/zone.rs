@@ -1,6 +1,7 @@
-//! Converting between UTC and a zone's wall clock, in seconds, for any year.
+//! Converting between UTC and a zone's wall clock, for any year. Times are seconds unless stated.
 
 use arrow::array::timezone::Tz;
+use arrow::datatypes::TimeUnit;
 use chrono::{DateTime, Datelike, NaiveDate, Offset, TimeZone};
 
 const DAY: i64 = 86_400;
@@ -11,7 +12,37 @@ const LAST_LISTED_YEAR: i32 = 2099;
 #[derive(Clone, Copy, Debug)]
 pub struct Zone(pub Tz);
 
+pub fn ticks_per_second(unit: TimeUnit) -> i64 {
+    match unit {
+        TimeUnit::Second => 1,
+        TimeUnit::Millisecond => 1_000,
+        TimeUnit::Microsecond => 1_000_000,
+        TimeUnit::Nanosecond => 1_000_000_000,
+    }
+}
+
 impl Zone {
+    /// The zone's name as Arrow wants it, from any letter case; `None` if it is no zone.
+    pub fn spelling(name: &str) -> Option<&str> {
+        let listed =
+            || chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name()).find(|zone| zone.eq_ignore_ascii_case(name));
+        name.parse::<Tz>().is_ok().then_some(name).or_else(listed)
+    }
+
+    /// The wall clock at an instant, both in ticks of which `second` make one second.
+    pub fn wall_clock(self, instant: i64, second: i64) -> Option<i64> {
+        instant.checked_add(self.offset_at(instant.div_euclid(second))? * second)
+    }
+
+    /// The instant for a wall clock, as PostgreSQL reads it: the later of a repeated time, and a
+    /// skipped one as if the clock had not yet jumped.
+    pub fn instant_of(self, local: i64, second: i64) -> Option<i64> {
+        let seconds = local.div_euclid(second);
+        let (_, last) = self.instants(seconds)?;
+        let offset = if last + self.offset_at(last)? == seconds { seconds - last } else { self.offset_at(last - 1)? };
+        local.checked_sub(offset * second)
+    }
+
     /// How far the wall clock is ahead of UTC at an instant.
     pub fn offset_at(self, utc: i64) -> Option<i64> {
         let mut time = DateTime::from_timestamp(utc, 0)?.naive_utc();

@@ -1,19 +1,21 @@
 //! Carrying out merges: of runs or small parts, within memory, from memory to files, or between files.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use itertools::Itertools;
 
 use super::policy::{self, Pace};
 use crate::arrays::compact_batch;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::exec::Batches;
-use crate::storage::{Action, Content, Piece, PieceWriter, Pieces, Relation, Snapshot};
+use crate::memory::Memory;
+use crate::storage::{Action, Content, Piece, PieceWriter, Pieces, Relation, Snapshot, by_segment};
 use crate::table::read_parts;
-use crate::view::{merge, read_run};
+use crate::view::merge_runs;
 use crate::write::Engine;
 
 const BATCH_ROWS: usize = 8192;
@@ -33,11 +35,6 @@ impl Place {
 /// A part this large already scans at full speed.
 fn is_small_part(part: &Piece) -> bool {
     part.rows < 1 << 15 && part.bytes < if part.batch().is_some() { 1 << 18 } else { 1 << 22 }
-}
-
-pub fn by_segment<'a>(pieces: impl Iterator<Item = &'a Arc<Piece>>) -> Vec<Pieces> {
-    let sorted: Pieces = pieces.cloned().sorted_by_key(|piece| piece.segment).collect();
-    sorted.chunk_by(|left, right| left.segment == right.segment).map(<[_]>::to_vec).collect()
 }
 
 /// The sets of pieces in `place` that are due to be merged, at most one in each segment.
@@ -67,6 +64,18 @@ pub async fn merge_sets(
     sets: Vec<Pieces>,
     place: Place,
 ) -> Result<Action> {
+    // A registered aggregate may panic. That is a failure to show and retry like any other.
+    let merging = AssertUnwindSafe(try_merge_sets(engine, snapshot, relation, sets, place).boxed()).catch_unwind();
+    merging.await.unwrap_or_else(|_| Err(Error::internal(format!("merging {} panicked", relation.name()))))
+}
+
+async fn try_merge_sets(
+    engine: &Engine,
+    snapshot: &Snapshot,
+    relation: &Relation,
+    sets: Vec<Pieces>,
+    place: Place,
+) -> Result<Action> {
     let files = engine.storage.files();
     let view = if let Relation::View(view) = relation { Some(engine.views.get(snapshot, view.def.id)?) } else { None };
     let (content, schema) = match &view {
@@ -74,14 +83,16 @@ pub async fn merge_sets(
         None => (Content::Parts, &snapshot.table(relation.id())?.def.schema),
     };
     let columns: Arc<[usize]> = (0..schema.fields().len()).collect();
-    let (mut writer, mut added) = (PieceWriter::new(files, content, schema), Vec::new());
+    let is_checkpoint = place == Place::Files && sets.iter().flatten().all(|piece| Place::Memory.holds(piece));
+    let memory = if is_checkpoint {
+        Memory::unlimited("Runfold checkpoint")
+    } else {
+        files.memory().reserve("Runfold compaction")
+    };
+    let (mut writer, mut added) = (PieceWriter::new(files, content, schema).charged_to(memory.new_empty()), Vec::new());
     for set in &sets {
-        let mut merged: Batches = match &view {
-            Some(view) => merge(
-                &view.layout,
-                set.iter().map(|run| read_run(run, &columns, schema, false)).collect(),
-                files.memory().reserve("Runfold compaction"),
-            )?,
+        let merged: Batches = match &view {
+            Some(view) => merge_runs(&view.layout, set, memory.new_empty())?,
             None => read_parts(set.clone(), Arc::clone(&columns), Arc::clone(schema), BATCH_ROWS)
                 .map_ok(|(_, batch)| batch)
                 .boxed(),
@@ -91,10 +102,7 @@ pub async fn merge_sets(
             let batches: Vec<RecordBatch> = merged.try_collect().await?;
             added.push(Piece::in_memory(segment, compact_batch(&concat_batches(schema, &batches)?)?));
         } else {
-            while let Some(batch) = merged.try_next().await? {
-                writer.write(segment, &batch).await?;
-            }
-            writer.seal(segment).await?;
+            writer.write_piece(segment, merged).await?;
         }
     }
     added.extend(writer.finish().await?);

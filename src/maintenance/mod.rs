@@ -8,12 +8,10 @@ mod compact;
 mod policy;
 mod work;
 
-use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use datafusion::common::runtime::SpawnedTask;
-use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -54,9 +52,13 @@ impl Maintenance {
         for task in tasks {
             task.join().await?;
         }
+        self.work.closing.store(true, std::sync::atomic::Ordering::Relaxed);
         self.work.checkpoint(Pace::Closing).await;
-        while self.work.merge(Place::Files, Pace::Closing).await {}
+        // A merge that failed while idle gets one more try.
+        let pace = if self.work.failure(&[]).is_some() { Pace::Idle } else { Pace::Closing };
+        while self.work.merge(Place::Files, pace).await {}
         self.work.collect_garbage().await;
+        self.work.forgive_lack_of_memory();
         self.work.failure(&[]).map_or(Ok(()), Err)
     }
 }
@@ -83,18 +85,18 @@ async fn run(work: Weak<Work>, place: Place, mut stop: watch::Receiver<bool>) {
     while !*stop.borrow() {
         let Some(current) = work.upgrade() else { return };
         tail.mark_unchanged();
-        // A panic is a bug, which its hook has reported. It must not end all maintenance.
-        let outcome = AssertUnwindSafe(pass(&current, place, pace)).catch_unwind().await;
-        let (more, failing) =
-            (outcome.as_ref().is_ok_and(|more| *more), outcome.is_err() || current.failure(&[]).is_some());
+        let more = pass(&current, place, pace).await;
+        let failing = current.failure(&[]).is_some();
+        // Each commit would otherwise set off another attempt.
+        let checkpoint_failing = tail.borrow().failure.is_some();
         let comes_back = pace == Pace::Busy || failing || (place == Place::Memory && !files.garbage().is_empty());
         drop(current);
         let next = async {
-            sleep(if failing { IDLE_AFTER } else { PAUSE }).await;
+            sleep(if checkpoint_failing { IDLE_AFTER } else { PAUSE }).await;
             tokio::select! {
                 biased;
                 _ = tail.changed() => Pace::Busy,
-                () = std::future::ready(()), if more || failing => pace,
+                () = std::future::ready(()), if more => pace,
                 () = files.garbage().wait_for_more(), if place == Place::Memory => Pace::Busy,
                 () = sleep(IDLE_AFTER), if comes_back => Pace::Idle,
             }

@@ -4,22 +4,26 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::compact::{Place, by_segment, due, merge_sets};
+use super::compact::{Place, due, merge_sets};
 use super::policy::{self, Pace};
 use crate::catalog::Id;
 use crate::error::{Error, ErrorKind, Result};
-use crate::storage::{Action, Relation, Snapshot};
+use crate::storage::{Action, Relation, Snapshot, by_segment};
 use crate::write::Engine;
 
 /// A checkpoint writes files for this many tables and views, and for any other with more than
 /// `INLINE_BYTES` in memory. The rest ride in the manifest, or many quiet tables would mean many tiny files.
 const ALWAYS_FLUSHED: usize = 32;
 const INLINE_BYTES: u64 = 1 << 14;
+const RETRY: Duration = Duration::from_millis(900);
+/// A merge that ran out of memory will probably do so again, after much work.
+const MEMORY_RETRY: Duration = Duration::from_secs(10);
 const CONCURRENT_FLUSHES: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,11 +37,13 @@ enum Task {
 pub struct Work {
     pub engine: Arc<Engine>,
     /// The tasks whose latest attempt failed.
-    failures: Mutex<BTreeMap<Task, Error>>,
+    failures: Mutex<BTreeMap<Task, (Error, Instant)>>,
     /// Merges of each view since the database was opened.
     merges: Mutex<BTreeMap<Id, u64>>,
     /// Set when readers keep garbage alive that starting a new log file would free.
     readers_block_garbage: AtomicBool,
+    /// Once set, a failed merge is retried without waiting.
+    pub(super) closing: AtomicBool,
 }
 
 impl Work {
@@ -47,6 +53,7 @@ impl Work {
             failures: Mutex::default(),
             merges: Mutex::default(),
             readers_block_garbage: AtomicBool::new(false),
+            closing: AtomicBool::new(false),
         }
     }
 
@@ -63,7 +70,7 @@ impl Work {
         failures
             .iter()
             .find(|(task, _)| concerning.is_empty() || subject(task).is_none_or(|id| concerning.contains(&id)))
-            .map(|(_, error)| error.clone())
+            .map(|(_, (error, _))| error.clone())
     }
 
     /// Returns whether the task succeeded.
@@ -73,13 +80,24 @@ impl Work {
             // A conflict means that the table or view is gone.
             Err(error) if error.kind() != ErrorKind::Conflict => {
                 let error = error.clone().within(format!("background {what} failed"));
-                if failures.insert(task, error.clone()).is_none() {
+                if failures.insert(task, (error.clone(), Instant::now())).is_none() {
                     tracing::error!("{error}; it will be retried");
                 }
             }
             _ => drop(failures.remove(&task)),
         }
         outcome.is_ok()
+    }
+
+    fn failed_recently(&self, task: Task) -> bool {
+        self.failures.lock().get(&task).is_some_and(|(error, when)| {
+            when.elapsed() < if error.kind() == ErrorKind::Limit { MEMORY_RETRY } else { RETRY }
+        })
+    }
+
+    /// Forgets merges that did not fit in memory. Their runs are correct as they are, so closing need not fail.
+    pub fn forgive_lack_of_memory(&self) {
+        self.failures.lock().retain(|_, (error, _)| error.kind() != ErrorKind::Limit);
     }
 
     /// A view whose function is not registered in this process is left as it is.
@@ -96,18 +114,24 @@ impl Work {
         let (snapshot, mut merged) = (storage.snapshot(), false);
         for relation in snapshot.relations() {
             let sets = due(relation, place, pace);
-            if sets.is_empty() || !self.can_merge(&snapshot, relation) {
+            let task = if place == Place::Memory {
+                Task::MergeInMemory(relation.id())
+            } else {
+                Task::MergeFiles(relation.id())
+            };
+            if sets.is_empty() && pace == Pace::Idle {
+                self.failures.lock().remove(&task);
+            }
+            if sets.is_empty()
+                || (!self.closing.load(Ordering::Relaxed) && self.failed_recently(task))
+                || !self.can_merge(&snapshot, relation)
+            {
                 continue;
             }
             let outcome = match (merge_sets(&self.engine, &snapshot, relation, sets, place).await, place) {
                 (Ok(replace), Place::Memory) => storage.swap(vec![replace]).await,
                 (Ok(replace), Place::Files) => storage.commit(vec![replace]).await.map(drop),
                 (Err(error), _) => Err(error),
-            };
-            let task = if place == Place::Memory {
-                Task::MergeInMemory(relation.id())
-            } else {
-                Task::MergeFiles(relation.id())
             };
             if self.record(task, &format!("compaction of {}", relation.name()), outcome) {
                 *self.merges.lock().entry(relation.id()).or_default() += 1;
@@ -148,7 +172,7 @@ impl Work {
         });
         let jobs = flushed
             .map(|(_, (_, relation))| {
-                merge_sets(&self.engine, &snapshot, relation, by_segment(in_memory(relation).iter()), Place::Files)
+                merge_sets(&self.engine, &snapshot, relation, by_segment(&in_memory(relation)), Place::Files)
             })
             .collect_vec();
         stream::iter(jobs).buffer_unordered(CONCURRENT_FLUSHES).try_collect().await

@@ -7,7 +7,7 @@ use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::functions::expr_fn::round;
 use datafusion::logical_expr::{Expr as Planned, ExprSchemable, LogicalPlan, Values};
-use datafusion::sql::sqlparser::ast::{self, Expr, SetExpr, TableObject, Value};
+use datafusion::sql::sqlparser::ast::{self, Expr, SelectItem, SetExpr, TableObject, Value};
 use futures::{StreamExt, stream};
 
 use super::ddl::{nullable, table_def};
@@ -35,6 +35,17 @@ impl Context {
             return Ok(None);
         };
         let is_plain = has_no_other_clause(insert);
+        if targets.is_empty() {
+            targets.extend(0..table.columns.len());
+        }
+        if let Some(SetExpr::Select(select)) = insert.source.as_mut().map(|query| &mut *query.body) {
+            for (item, &target) in select.projection.iter_mut().zip(&targets) {
+                let (SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. }) = item else { break };
+                if table.schema.field(target).data_type().is_decimal() {
+                    dialect::keep_digits(expr);
+                }
+            }
+        }
         let batch = match insert.source.as_deref_mut() {
             None if is_plain => {
                 Some(crate::arrays::batch_of(&Arc::new(arrow::datatypes::Schema::empty()), Vec::new(), 1)?)
@@ -49,9 +60,6 @@ impl Context {
                 ..
             }) if pipe_operators.is_empty() => {
                 let SetExpr::Values(ast::Values { rows, .. }) = &mut **body else { return Ok(None) };
-                if targets.is_empty() {
-                    targets.extend(0..table.columns.len());
-                }
                 if let Some((at, row)) = rows.iter().enumerate().find(|(_, row)| row.content.len() != targets.len()) {
                     refuse!(
                         "row {} has {} values for {} columns of {}",

@@ -36,8 +36,8 @@ impl Storage {
             .exclusively(|storage, log| {
                 let snapshot = storage.snapshot();
                 log.rotate();
-                storage.write(log, snapshot.commit + 1, &[&record::encode(&[], Vec::new())?])?;
                 storage.files.garbage().log_moved_to(snapshot.commit + 1);
+                storage.write(log, snapshot.commit + 1, &[&record::encode(&[], Vec::new())?])?;
                 let mut next = Snapshot::clone(&snapshot);
                 next.commit += 1;
                 storage.publish(next);

@@ -187,13 +187,15 @@ impl Storage {
 
     /// Waits while checkpoints are far behind, and fails if they are failing.
     pub async fn wait_for_room(&self) -> Result<()> {
-        let has_room = |tail: &Tail| self.checkpoints_due(tail) < STALL_FACTOR;
-        let mut tail = self.tail();
-        let tail = tail.wait_for(|tail| has_room(tail) || tail.failure.is_some()).await.map_err(Error::internal)?;
-        tail.failure
-            .clone()
-            .filter(|_| !has_room(&tail))
-            .map_or(Ok(()), |error| Err(error.within("the log is full because checkpoints are failing")))
+        loop {
+            self.check_writable()?;
+            let tail = self.tail.borrow().clone();
+            match tail.failure {
+                _ if self.checkpoints_due(&tail) < STALL_FACTOR => return Ok(()),
+                Some(error) => return Err(error.within("the log is full because checkpoints are failing")),
+                None => tokio::time::sleep(std::time::Duration::from_millis(2)).await,
+            }
+        }
     }
 }
 

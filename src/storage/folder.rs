@@ -4,7 +4,7 @@
 //! writer's lock, and nothing at all after a failed sync, since the kernel may have dropped the bytes.
 
 use std::fs::{self, File, TryLockError};
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -161,6 +161,14 @@ impl Folder {
     pub fn remove(&self, name: &str) -> Result<()> {
         let path = self.root.join(name);
         self.call(DiskCall::Remove, &path, || absent_as_none(fs::remove_file(&path)).map(drop))
+    }
+
+    /// A file from `offset` to wherever it ends, though a writer may be changing its length.
+    pub fn read(&self, name: &str, offset: u64) -> Result<Option<Vec<u8>>> {
+        let (path, mut bytes) = (self.root.join(name), Vec::new());
+        let read = File::open(&path)
+            .and_then(|mut file| file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_to_end(&mut bytes)));
+        Ok(absent_as_none(read).map_err(|error| failure(&path, error))?.map(|_| bytes))
     }
 
     /// The entries of a subfolder, with their sizes. Empty if it does not exist.

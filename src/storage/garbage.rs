@@ -133,7 +133,7 @@ impl Storage {
     /// which a checkpoint would help with.
     pub async fn collect_garbage(self: &Arc<Self>) -> Result<bool> {
         let (store, garbage) = (self.files.store(), self.files.garbage());
-        if garbage.is_empty() || self.check_writable().is_err() {
+        if garbage.is_empty() {
             return Ok(false);
         }
         // Taken before looking for readers: one that locks later can't see these files.
@@ -147,6 +147,10 @@ impl Storage {
                 state.manifest >= state.first_safe_manifest,
             )
         };
+        // Checked after: the files of a commit whose outcome is unknown become garbage only once writing has stopped.
+        if self.check_writable().is_err() {
+            return Ok(false);
+        }
         let oldest_locked = self.trim(manifest).await?;
         let is_free = |retired: Retired| {
             let waited = grace.is_zero() || now() >= Duration::from_secs(retired.unix_seconds) + grace;

@@ -20,6 +20,8 @@ pub fn check_format(format: u32, file: &str) -> Result<()> {
 pub const MARKER: &str = "RUNFOLD";
 /// On an object store, the writer's heartbeat.
 pub const LEASE: &str = "WRITER";
+/// An empty frame whose number is the last commit before the latest clean close.
+pub const CLOSED: &str = "CLOSED";
 pub const DATA: &str = "data";
 pub const LOG: &str = "log";
 pub const MANIFESTS: &str = "manifest";

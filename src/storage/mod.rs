@@ -29,7 +29,7 @@ pub use self::commit::{Commit, Tail};
 pub use self::file::{Block, Content, Files, PieceWriter, check_storable, prune, read_row_group};
 pub use self::folder::{DiskCall, DiskHook};
 pub use self::open::Options;
-pub use self::piece::{Body, Piece, Pieces};
+pub use self::piece::{Body, Piece, Pieces, by_segment};
 pub use self::snapshot::{Relation, Snapshot, Table, View};
 pub use self::store::{Store, remote_store};
 use crate::error::{Error, ErrorKind, Result};

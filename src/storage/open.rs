@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, watch};
 
-use super::layout::{self, DATA, FORMAT_VERSION, LEASE, LOG, MANIFESTS, MARKER, check_format, numbered};
+use super::layout::{self, CLOSED, DATA, FORMAT_VERSION, LEASE, LOG, MANIFESTS, MARKER, check_format, numbered};
 use super::lease::Lease;
 use super::log::{Failure, Replay, Writer, frame, record};
 use super::{Action, Files, Role, Snapshot, Storage, Store, Tail};
@@ -36,7 +36,7 @@ impl Storage {
             if store.is_memory() || !exists {
                 refuse!("there is no database at {}", store.label());
             }
-            let snapshot = replay.catch_up(&files, &Snapshot::default()).await?;
+            let snapshot = replay.open(&files).await?;
             return Ok(Self::new(files, snapshot, log, Role::Reader(replay.into())));
         }
         if exists {
@@ -96,24 +96,27 @@ impl Storage {
         })
     }
 
-    /// Ends the log with a record that says so, and lets another writer in. With that record in place,
-    /// damage to the last real commit can't be mistaken for a torn write.
+    /// Notes where the log ends, and lets another writer in. Damage to the last commits can then
+    /// never be mistaken for a torn write.
     pub async fn close(self: &Arc<Self>) -> Result<()> {
-        let sealed = self
-            .exclusively(|storage, log| {
-                let needless = storage.is_read_only() || storage.outdated.get().is_some() || log.sealed;
-                let outcome = if needless {
-                    Ok(())
-                } else {
-                    storage.write(log, storage.snapshot().commit + 1, &[&record::encode(&[Action::Close], Vec::new())?])
-                };
-                storage.retire("the database is closed");
-                // No commit depends on this record, so a full disk is no reason to fail.
-                outcome.or_else(|error| if error.kind() == ErrorKind::Storage { Ok(()) } else { Err(error) })
-            })
-            .await;
+        let seal = |storage: &Self, log: &mut Writer| {
+            let (last, needless) =
+                (storage.snapshot().commit, storage.is_read_only() || storage.outdated.get().is_some() || log.sealed);
+            let outcome = if needless {
+                Ok(())
+            } else {
+                storage.write(log, last + 1, &[&record::encode(&[Action::Close], Vec::new())?])
+            };
+            storage.retire("the database is closed");
+            outcome.map(|()| (!needless).then_some(last))
+        };
+        let sealed = match self.exclusively(seal).await {
+            Ok(Some(last)) => self.files.store().put(CLOSED, frame::encode(0, last, 0, &[]).into()).await,
+            other => other.map(drop),
+        };
+        // No commit depends on this, so a full disk is no reason to fail.
+        let sealed = sealed.or_else(|error| if error.kind() == ErrorKind::Storage { Ok(()) } else { Err(error) });
         self.files.store().unlock();
-        self.tail.send_modify(|tail| tail.failure = self.halted.get().cloned());
         match &self.role {
             Role::Writer(Some(lease)) => sealed.and(lease.release(self.files.store()).await),
             _ => sealed,
@@ -124,9 +127,8 @@ impl Storage {
 /// Replays the log and readies it for appending.
 async fn take_over(files: &Arc<Files>, replay: &mut Replay, mut log: Writer) -> Result<(Snapshot, Writer)> {
     const ATTEMPTS: usize = 8;
-    let (store, mut snapshot) = (files.store(), Snapshot::default());
+    let (store, mut snapshot) = (files.store(), replay.open(files).await?);
     for _ in 0..ATTEMPTS {
-        snapshot = replay.catch_up(files, &snapshot).await?;
         let (next, file, offset, sealed) = (snapshot.commit + 1, replay.file, replay.offset, replay.sealed);
         if !store.is_remote() {
             // The last writer may have died between a write and its sync. What we show must be durable.
@@ -147,7 +149,7 @@ async fn take_over(files: &Arc<Files>, replay: &mut Replay, mut log: Writer) -> 
                 replay.tail.commits += 1;
                 return Ok((snapshot, log));
             }
-            Ok(()) | Err(Failure::Displaced) => {}
+            Ok(()) | Err(Failure::Displaced) => snapshot = replay.catch_up(files, &snapshot).await?,
             Err(Failure::NotWritten(error) | Failure::Unknown(error)) => return Err(error),
         }
     }

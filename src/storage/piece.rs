@@ -10,6 +10,13 @@ use crate::catalog::Id;
 
 pub type Pieces = Vec<Arc<Piece>>;
 
+/// One list for each segment that has any of the pieces.
+pub fn by_segment<'a>(pieces: impl IntoIterator<Item = &'a Arc<Piece>>) -> Vec<Pieces> {
+    let mut sorted: Pieces = pieces.into_iter().cloned().collect();
+    sorted.sort_by_key(|piece| piece.segment);
+    sorted.chunk_by(|left, right| left.segment == right.segment).map(<[_]>::to_vec).collect()
+}
+
 #[derive(Debug)]
 pub struct Piece {
     pub id: Id,

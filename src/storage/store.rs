@@ -116,7 +116,7 @@ impl Store {
         tokio::task::spawn_blocking(move || work(&folder).map(Some)).await?
     }
 
-    /// Writes a file whose name no one else uses. Durable on return.
+    /// Writes or replaces a whole file. Durable on return.
     pub(super) async fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
         let (local_name, local_bytes) = (name.to_owned(), bytes.clone());
         if self.in_folder(move |folder| folder.put(&local_name, &local_bytes)).await?.is_none() {
@@ -146,6 +146,10 @@ impl Store {
 
     /// A file from `offset` on, or `None` if it does not exist.
     pub(super) async fn read(&self, name: &str, offset: u64) -> Result<Option<Bytes>> {
+        let local_name = name.to_owned();
+        if let Some(bytes) = self.in_folder(move |folder| folder.read(&local_name, offset)).await? {
+            return Ok(bytes.map(Bytes::from));
+        }
         let options = GetOptions { range: (offset > 0).then_some(GetRange::Offset(offset)), ..GetOptions::default() };
         found(async { self.objects.get_opts(&name.into(), options).await?.bytes().await }.await)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, new_null_array};
 use arrow::compute::kernels::cmp::distinct;
 use arrow::compute::{can_cast_types, cast};
-use arrow::datatypes::{DataType, Decimal128Type, Field, Schema, SchemaRef, TimeUnit};
+use arrow::datatypes::{DataType, Decimal128Type, Field, Schema, SchemaRef};
 use arrow::util::display::array_value_to_string;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, cast as cast_expr};
@@ -142,9 +142,7 @@ fn convert(values: ArrayRef, to: &DataType) -> Result<ArrayRef> {
     let converted = if from == to { Arc::clone(&values) } else { cast_rounding_time(&values, to)? };
     let truncates = match (from, to) {
         _ if from == to => false,
-        (DataType::Timestamp(from_unit, _), DataType::Timestamp(unit, _)) => {
-            unit < from_unit && *unit != TimeUnit::Microsecond
-        }
+        (DataType::Timestamp(..), DataType::Timestamp(..)) => false,
         (DataType::Timestamp(..), _) => !to.is_string(),
         (_, DataType::Boolean) => from.is_numeric(),
         _ => to.is_integer() && (from.is_floating() || from.is_decimal()),

@@ -7,13 +7,19 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use datafusion::execution::memory_pool::MemoryReservation;
 
-use super::CompiledView;
 use super::aggregation::Aggregation;
+use super::{CompiledView, merge_runs};
 use crate::arrays::{batch_bytes, compact_batch, retype_batch};
-use crate::error::{Error, Result};
-use crate::storage::{Content, Files, Piece, PieceWriter, Pieces};
+use crate::error::{Error, ErrorKind, Result};
+use crate::storage::{Content, Files, Piece, PieceWriter, Pieces, by_segment};
+
+/// After this many spills, their runs are merged. A read holds a block of every run, so a huge load must not leave thousands.
+const SPILLS_PER_MERGE: usize = 32;
 
 pub struct RunBuilder {
+    files: Arc<Files>,
+    spills: usize,
+    merged: Pieces,
     view: Arc<CompiledView>,
     segments: BTreeMap<u16, Aggregation>,
     /// The sum of the segments' sizes.
@@ -32,6 +38,9 @@ impl RunBuilder {
             memory: files.memory().reserve("Runfold partial aggregates"),
             segments: BTreeMap::new(),
             held: 0,
+            files: Arc::clone(files),
+            spills: 0,
+            merged: Vec::new(),
             view,
         }
     }
@@ -56,6 +65,36 @@ impl RunBuilder {
         // Sorting the groups into a run takes about as much again.
         if 2 * self.held > self.budget || self.memory.try_resize(2 * self.held).is_err() {
             self.flush(0).await?;
+            self.spills += 1;
+            if self.spills.is_multiple_of(SPILLS_PER_MERGE) {
+                Box::pin(self.merge_spills()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn take_written(&mut self) -> Result<Pieces> {
+        std::mem::replace(&mut self.writer, PieceWriter::new(&self.files, Content::Runs, &self.view.layout.schema))
+            .finish()
+            .await
+    }
+
+    async fn merge_spills(&mut self) -> Result<()> {
+        let spilled = self.take_written().await?;
+        let merge = async {
+            for runs in by_segment(&spilled) {
+                self.writer
+                    .write_piece(runs[0].segment, merge_runs(&self.view.layout, &runs, self.memory.new_empty())?)
+                    .await?;
+            }
+            Ok::<_, Error>(())
+        };
+        let (outcome, merged) = (merge.await, self.take_written().await?);
+        match outcome {
+            Ok(()) => self.merged.extend(merged),
+            // A group too large to merge is an error for those who read it, not for the insert.
+            Err(error) if error.kind() == ErrorKind::Limit => self.merged.extend(spilled),
+            Err(error) => return Err(error),
         }
         Ok(())
     }
@@ -83,7 +122,7 @@ impl RunBuilder {
     /// The runs. Up to `log_bytes` of them stay in memory, to go in the commit's log record.
     pub async fn finish(mut self, log_bytes: usize) -> Result<Pieces> {
         let mut runs = self.flush(log_bytes).await?;
-        runs.extend(self.writer.finish().await?);
+        runs.extend(self.merged.into_iter().chain(self.writer.finish().await?));
         Ok(runs)
     }
 }

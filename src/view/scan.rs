@@ -18,7 +18,7 @@ use itertools::Itertools;
 use super::{Layout, merge};
 use crate::arrays::{batch_bytes, retype_batch};
 use crate::exec::{self, Batches, PruningCounts, debug_as_name, operator_basics};
-use crate::storage::{Block, Piece, Pieces, Pin, View};
+use crate::storage::{Block, Piece, Pieces, Pin, View, by_segment};
 
 /// What a selective filter leaves of each block is gathered into batches of about this size.
 const GATHER_BYTES: usize = 1 << 16;
@@ -33,7 +33,7 @@ pub struct KeyFilter {
 }
 
 /// Reads `columns` of a run, which start with its keys, as batches of `schema`. With `keep`, the blocks are cached.
-pub fn read_run(run: &Piece, columns: &Arc<[usize]>, schema: &SchemaRef, keep: bool) -> Batches {
+fn read_run(run: &Piece, columns: &Arc<[usize]>, schema: &SchemaRef, keep: bool) -> Batches {
     let (columns, schema) = (Arc::clone(columns), Arc::clone(schema));
     if let Some(batch) = run.batch() {
         return stream::iter([batch
@@ -47,6 +47,12 @@ pub fn read_run(run: &Piece, columns: &Arc<[usize]>, schema: &SchemaRef, keep: b
         async move { block.load(&columns, &schema, keep).await }
     };
     stream::iter(run.blocks().to_vec()).then(load).boxed()
+}
+
+/// Whole runs of one segment, merged.
+pub fn merge_runs(layout: &Layout, runs: &[Arc<Piece>], memory: MemoryReservation) -> crate::error::Result<Batches> {
+    let columns: Arc<[usize]> = (0..layout.schema.fields().len()).collect();
+    merge(layout, runs.iter().map(|run| read_run(run, &columns, &layout.schema, false)).collect(), memory)
 }
 
 fn filtered(batches: Batches, filter: Arc<dyn PhysicalExpr>) -> Batches {
@@ -92,16 +98,14 @@ impl RunScanExec {
     pub fn new(
         pin: Arc<Pin>,
         view: &View,
-        mut runs: Pieces,
+        runs: Pieces,
         selection: (Layout, Vec<usize>),
         filter: Option<KeyFilter>,
         memory: MemoryReservation,
     ) -> Self {
         let (layout, columns) = selection;
         let counts = PruningCounts::new(["runs_read", "runs_pruned"], &runs, view.runs.iter());
-        runs.sort_by_key(|run| run.segment);
-        let mut segments: Vec<Pieces> =
-            runs.chunk_by(|left, right| left.segment == right.segment).map(<[_]>::to_vec).collect();
+        let mut segments = by_segment(&runs);
         segments.resize_with(segments.len().max(1), Vec::new);
         Self {
             view: view.def.name.clone(),

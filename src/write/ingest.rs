@@ -47,8 +47,12 @@ impl Destination {
         if is_repeat() {
             return Ok(0);
         }
+        // A transaction's rows go to the log in one record, so only so many may wait in memory.
+        let use_log = self.transaction.as_ref().is_none_or(|transaction| {
+            transaction.bytes_in_memory() < self.engine.storage.files().memory().checkpoint_bytes()
+        });
         // The commit is outside the timeout: once it has begun, only its outcome is a true answer.
-        let append = timeout.limit(stage(&self.engine, &self.snapshot(), self.table.id, inputs)).await?;
+        let append = timeout.limit(stage(&self.engine, &self.snapshot(), self.table.id, inputs, use_log)).await?;
         let rows = append.parts.iter().map(|part| part.rows).sum();
         let mut actions = Vec::from_iter(sequence.clone().map(|(writer, number)| Action::Sequence {
             table: self.table.id,

@@ -33,7 +33,10 @@ impl Engine {
         if actions.is_empty() {
             return Ok(());
         }
-        self.storage.wait_for_room().await?;
+        // DDL stays possible when checkpoints are failing, since dropping a view may be the cure.
+        if actions.iter().any(|action| matches!(action, Action::Append(_))) {
+            self.storage.wait_for_room().await?;
+        }
         loop {
             let before = self.storage.snapshot();
             match self.storage.commit(actions.clone()).await {

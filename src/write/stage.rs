@@ -31,7 +31,14 @@ const CHANNEL_BATCHES: usize = 8;
 type Builders = Vec<(Id, RunBuilder)>;
 
 /// Stages `inputs`, whose batches have the table's schema, for the views that it has in `snapshot`.
-pub async fn stage(engine: &Engine, snapshot: &Snapshot, table: Id, inputs: Vec<Batches>) -> Result<Append> {
+/// Without `use_log`, everything goes to files.
+pub async fn stage(
+    engine: &Engine,
+    snapshot: &Snapshot,
+    table: Id,
+    inputs: Vec<Batches>,
+    use_log: bool,
+) -> Result<Append> {
     let (table, files, input_count) = (snapshot.table(table)?, engine.storage.files(), inputs.len().max(1));
     let views = table.views.iter().map(|&id| Ok((id, engine.views.get(snapshot, id)?))).collect::<Result<Vec<_>>>()?;
     let mut jobs = inputs.into_iter().map(|input| {
@@ -42,7 +49,7 @@ pub async fn stage(engine: &Engine, snapshot: &Snapshot, table: Id, inputs: Vec<
             builders: views.iter().map(builder).collect(),
             view_workers: (engine.parallelism / input_count).max(1),
         };
-        job.run(input, LOG_ROW_BYTES / input_count)
+        job.run(input, if use_log { LOG_ROW_BYTES / input_count } else { 0 })
     });
     let mut staged = Append {
         table: table.def.id,
@@ -96,7 +103,7 @@ impl Job {
             bytes += batch_bytes(&batch);
             head.extend((batch.num_rows() > 0).then_some(batch));
         }
-        self.run_large(stream::iter(head).map(Ok).chain(input).boxed()).await
+        self.run_large(stream::iter(head).map(Ok).chain(input).boxed(), LOG_RUN_BYTES.min(log_bytes)).await
     }
 
     async fn run_small(mut self, batches: &[RecordBatch]) -> Result<Staged> {
@@ -113,7 +120,7 @@ impl Job {
         Ok(staged)
     }
 
-    async fn run_large(self, mut input: Batches) -> Result<Staged> {
+    async fn run_large(self, mut input: Batches, log_bytes: usize) -> Result<Staged> {
         let Self { table, mut parts, mut builders, view_workers } = self;
         let (sender, mut receiver) = mpsc::channel::<(u16, RecordBatch)>(CHANNEL_BATCHES);
         let (table_id, mut senders) = (table.id, vec![sender]);
@@ -133,7 +140,7 @@ impl Job {
                 while let Some((segment, rows)) = receiver.recv().await {
                     push(&mut own, segment, &rows).await?;
                 }
-                finish(own, LOG_RUN_BYTES).await
+                finish(own, log_bytes).await
             }));
         }
         workers.push(Box::pin(async move {

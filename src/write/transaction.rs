@@ -31,6 +31,10 @@ impl Transaction {
         Arc::clone(&self.state.lock().0)
     }
 
+    pub fn bytes_in_memory(&self) -> usize {
+        self.memory.size()
+    }
+
     fn add(&self, new: Vec<Action>) -> Result<()> {
         let (pin, actions) = &mut *self.state.lock();
         let (actions, next) =

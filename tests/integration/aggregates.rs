@@ -13,7 +13,9 @@ use runfold::datafusion::functions_aggregate::sum::sum_udaf;
 use runfold::datafusion::logical_expr::{Accumulator, AggregateUDF, Volatility, create_udaf};
 use runfold::datafusion::scalar::ScalarValue;
 
-use crate::support::{assert_mentions, assert_sound, batches, cells, close_with_checkpoint, error, number, rounds, run};
+use crate::support::{
+    assert_mentions, assert_sound, batches, cells, close_with_checkpoint, error, number, rounds, run,
+};
 
 #[derive(Clone, Copy)]
 struct Row {
@@ -24,9 +26,16 @@ struct Row {
 }
 
 fn batch(rows: &[Row]) -> RecordBatch {
-    let integers = |value: fn(&Row) -> Option<i64>| Arc::new(rows.iter().map(value).collect::<Int64Array>()) as ArrayRef;
+    let integers =
+        |value: fn(&Row) -> Option<i64>| Arc::new(rows.iter().map(value).collect::<Int64Array>()) as ArrayRef;
     let y = Arc::new(rows.iter().map(|row| row.y).collect::<Float64Array>());
-    RecordBatch::try_from_iter([("g", integers(|row| Some(row.group))), ("x", integers(|row| row.x)), ("y", y), ("time", integers(|row| Some(row.time)))]).unwrap()
+    RecordBatch::try_from_iter([
+        ("g", integers(|row| Some(row.group))),
+        ("x", integers(|row| row.x)),
+        ("y", y),
+        ("time", integers(|row| Some(row.time))),
+    ])
+    .unwrap()
 }
 
 fn mean(values: &[f64]) -> Option<f64> {
@@ -47,8 +56,13 @@ fn reference(rows: &[Row]) -> Vec<(&'static str, Option<f64>)> {
     let ys: Vec<f64> = rows.iter().filter_map(|row| row.y).collect();
     let distinct: Vec<f64> = integers().collect::<BTreeSet<_>>().into_iter().map(|x| x as f64).collect();
     let (px, py): (Vec<f64>, Vec<f64>) = rows.iter().filter_map(|row| Some((row.x? as f64, row.y?))).unzip();
-    let products = |a: &[f64], b: &[f64]| Some(a.iter().zip(b).map(|(u, v)| (u - mean(a).unwrap()) * (v - mean(b).unwrap())).sum::<f64>()).filter(|_| !a.is_empty());
-    let per = |sum: Option<f64>, count: usize, lost: usize| sum.filter(|_| count > lost).map(|sum| sum / (count - lost) as f64);
+    let products = |a: &[f64], b: &[f64]| {
+        Some(a.iter().zip(b).map(|(u, v)| (u - mean(a).unwrap()) * (v - mean(b).unwrap())).sum::<f64>())
+            .filter(|_| !a.is_empty())
+    };
+    let per = |sum: Option<f64>, count: usize, lost: usize| {
+        sum.filter(|_| count > lost).map(|sum| sum / (count - lost) as f64)
+    };
     let total = |values: &[f64]| values.iter().copied().reduce(|a, b| a + b);
     let (squares, sxx, syy, sxy) = (products(&ys, &ys), products(&px, &px), products(&py, &py), products(&px, &py));
     let slope = sxx.filter(|sxx| *sxx != 0.0).map(|sxx| sxy.unwrap() / sxx);
@@ -121,24 +135,55 @@ async fn any_split_and_merge_order_gives_the_one_pass_answer() {
         };
         let mut rows: Vec<Row> = (0..80).map(row).collect();
         let filtered = seed % 2 == 1;
-        let calls = every_call().into_iter().enumerate().map(|(at, call)| format!("CAST({call} {} AS DOUBLE) AS a{at}", if filtered { "FILTER (WHERE time <> 2)" } else { "" }));
+        let calls = every_call().into_iter().enumerate().map(|(at, call)| {
+            format!("CAST({call} {} AS DOUBLE) AS a{at}", if filtered { "FILTER (WHERE time <> 2)" } else { "" })
+        });
         let calls = calls.collect::<Vec<_>>().join(", ");
-        let (grouped, total) = (format!("SELECT g, {calls} FROM t GROUP BY g"), format!("SELECT -1 AS g, {calls} FROM t"));
+        let (grouped, total) =
+            (format!("SELECT g, {calls} FROM t GROUP BY g"), format!("SELECT -1 AS g, {calls} FROM t"));
         let db = Database::in_memory().await.unwrap();
-        run(&db, &format!("CREATE TABLE t (g BIGINT, x BIGINT, y DOUBLE, time BIGINT) DISTRIBUTED BY (y) WITH (segments = {})", seed % 3 + 1)).await;
-        run(&db, &format!("CREATE VIEW grouped WITH (CONTINUOUS) AS {grouped}; CREATE VIEW total WITH (CONTINUOUS) AS {total}")).await;
+        run(
+            &db,
+            &format!(
+                "CREATE TABLE t (g BIGINT, x BIGINT, y DOUBLE, time BIGINT) DISTRIBUTED BY (y) WITH (segments = {})",
+                seed % 3 + 1
+            ),
+        )
+        .await;
+        run(
+            &db,
+            &format!(
+                "CREATE VIEW grouped WITH (CONTINUOUS) AS {grouped}; CREATE VIEW total WITH (CONTINUOUS) AS {total}"
+            ),
+        )
+        .await;
         rows.shuffle(&mut random);
         for chunk in rows.chunk_by(|_, _| random.random_bool(0.85)) {
             db.append("t", batch(chunk)).await.unwrap();
         }
         for sql in ["SELECT * FROM grouped", "SELECT * FROM total", &grouped, &total] {
             let results = cells(&batches(&db, sql).await);
-            assert_eq!(results.len(), if sql.contains("total") || sql == total { 1 } else { rows.iter().map(|row| row.group).collect::<BTreeSet<_>>().len() });
+            assert_eq!(
+                results.len(),
+                if sql.contains("total") || sql == total {
+                    1
+                } else {
+                    rows.iter().map(|row| row.group).collect::<BTreeSet<_>>().len()
+                }
+            );
             for result in results {
                 let group: i64 = result[0].parse().unwrap();
-                let members: Vec<Row> = rows.iter().filter(|row| (group == -1 || row.group == group) && !(filtered && row.time == 2)).copied().collect();
+                let members: Vec<Row> = rows
+                    .iter()
+                    .filter(|row| (group == -1 || row.group == group) && !(filtered && row.time == 2))
+                    .copied()
+                    .collect();
                 for ((call, expected), actual) in reference(&members).into_iter().zip(&result[1..]) {
-                    let agrees = expected.map_or(actual == "NULL", |expected| actual.parse::<f64>().is_ok_and(|actual| (actual - expected).abs() <= 1e-9 * expected.abs().max(1.0)));
+                    let agrees = expected.map_or(actual == "NULL", |expected| {
+                        actual
+                            .parse::<f64>()
+                            .is_ok_and(|actual| (actual - expected).abs() <= 1e-9 * expected.abs().max(1.0))
+                    });
                     assert!(agrees, "seed {seed}, group {group}, {call}: {actual}, not {expected:?}, from {:.30}", sql);
                 }
             }
@@ -156,17 +201,24 @@ async fn percentiles_stay_within_one_percent_after_a_thousand_merges() {
     let shapes: [fn(f64) -> f64; 3] = [|unit| unit - 0.5, |unit| (1.0 - unit).powf(-1.5), |unit| -(unit * 46.0).exp()];
     let (mut random, mut all) = (StdRng::seed_from_u64(1), Vec::new());
     for _ in 0..1000 {
-        let rows: Vec<Row> = (0..60).map(|at| Row { group: at % 3, x: None, y: Some(shapes[at as usize % 3](random.random())), time: 0 }).collect();
+        let rows: Vec<Row> = (0..60)
+            .map(|at| Row { group: at % 3, x: None, y: Some(shapes[at as usize % 3](random.random())), time: 0 })
+            .collect();
         db.append("t", batch(&rows)).await.unwrap();
         all.extend(rows);
     }
     let results = cells(&batches(&db, "SELECT * FROM v").await);
     assert_eq!(results.len(), shapes.len());
     for result in results {
-        let values: Vec<f64> = all.iter().filter(|row| row.group.to_string() == result[0]).filter_map(|row| row.y).collect();
+        let values: Vec<f64> =
+            all.iter().filter(|row| row.group.to_string() == result[0]).filter_map(|row| row.y).collect();
         for (fraction, estimate) in fractions.iter().zip(&result[1..]) {
             let exact = percentile(&values, *fraction).unwrap();
-            assert!((estimate.parse::<f64>().unwrap() / exact - 1.0).abs() < 0.01, "group {}, {fraction}: {estimate}, not {exact}", result[0]);
+            assert!(
+                (estimate.parse::<f64>().unwrap() / exact - 1.0).abs() < 0.01,
+                "group {}, {fraction}: {estimate}, not {exact}",
+                result[0]
+            );
         }
     }
 }
@@ -175,8 +227,14 @@ async fn percentiles_stay_within_one_percent_after_a_thousand_merges() {
 async fn approx_distinct_has_a_standard_error_under_one_percent() {
     let db = Database::in_memory().await.unwrap();
     for (size, groups) in [(3_000, 60), (50_000, 60)] {
-        let estimates = format!("SELECT approx_distinct(i) AS estimate FROM generate_series(1, {}) AS i GROUP BY i % {groups}", size * groups);
-        let error: f64 = run(&db, &format!("SELECT sqrt(avg(power(estimate / {size}.0 - 1, 2))) FROM ({estimates})")).await[0].parse().unwrap();
+        let estimates = format!(
+            "SELECT approx_distinct(i) AS estimate FROM generate_series(1, {}) AS i GROUP BY i % {groups}",
+            size * groups
+        );
+        let error: f64 = run(&db, &format!("SELECT sqrt(avg(power(estimate / {size}.0 - 1, 2))) FROM ({estimates})"))
+            .await[0]
+            .parse()
+            .unwrap();
         assert!(error < 0.01, "{error} at {size} values");
     }
 }
@@ -208,7 +266,14 @@ impl Accumulator for Product {
 }
 
 fn product() -> AggregateUDF {
-    create_udaf("product", vec![DataType::Float64], DataType::Float64.into(), Volatility::Immutable, Arc::new(|_| Ok(Box::new(Product(1.0)))), vec![DataType::Float64].into())
+    create_udaf(
+        "product",
+        vec![DataType::Float64],
+        DataType::Float64.into(),
+        Volatility::Immutable,
+        Arc::new(|_| Ok(Box::new(Product(1.0)))),
+        vec![DataType::Float64].into(),
+    )
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -217,7 +282,10 @@ async fn a_registered_aggregate_works_in_a_view_and_its_absence_harms_nothing() 
     let open = || Database::builder().aggregate(product()).open(folder.path());
     let db = open().await.unwrap();
     run(&db, "CREATE TABLE t (g INT, x DOUBLE); CREATE VIEW v WITH (CONTINUOUS) AS SELECT g, product(x), product(x) FILTER (WHERE x > 2) FROM t GROUP BY g").await;
-    assert_eq!(run(&db, "CREATE VIEW whole WITH (CONTINUOUS) AS SELECT product(x) FROM t; SELECT * FROM whole").await, ["1.0"]);
+    assert_eq!(
+        run(&db, "CREATE VIEW whole WITH (CONTINUOUS) AS SELECT product(x) FROM t; SELECT * FROM whole").await,
+        ["1.0"]
+    );
     run(&db, "INSERT INTO t VALUES (1, 2), (1, 3), (2, 5); INSERT INTO t VALUES (1, 4)").await;
     drop(db);
 
@@ -232,6 +300,7 @@ async fn a_registered_aggregate_works_in_a_view_and_its_absence_harms_nothing() 
     assert_eq!(run(&db, "SELECT * FROM v ORDER BY g").await, ["1 24.0 12.0", "2 5.0 5.0"]);
     assert_eq!(run(&db, "SELECT * FROM whole").await, ["120.0"]);
     assert_sound(&db).await;
-    let shadowing = Database::builder().aggregate(AggregateUDF::clone(&sum_udaf())).open(runfold::Location::Memory).await;
+    let shadowing =
+        Database::builder().aggregate(AggregateUDF::clone(&sum_udaf())).open(runfold::Location::Memory).await;
     assert_mentions(shadowing.unwrap_err(), "sum is a built-in");
 }

@@ -37,7 +37,12 @@ async fn append_matches_names_casts_losslessly_and_fills_defaults() {
     run(&db, "CREATE TABLE t (id INT NOT NULL, name TEXT, unit TEXT DEFAULT 'C')").await;
     let batch = |columns: Vec<(&str, ArrayRef)>| RecordBatch::try_from_iter(columns).unwrap();
     let names: ArrayRef = Arc::new(StringArray::from(vec!["a"]));
-    assert_eq!(db.append("t", batch(vec![("NAME", names.clone()), ("id", Arc::new(Int64Array::from(vec![1])))])).await.unwrap(), 1);
+    assert_eq!(
+        db.append("t", batch(vec![("NAME", names.clone()), ("id", Arc::new(Int64Array::from(vec![1])))]))
+            .await
+            .unwrap(),
+        1
+    );
     for (columns, cause) in [
         (vec![("id", Arc::new(Int64Array::from(vec![1 << 40])) as ArrayRef)], "column id of t"),
         (vec![("id", Arc::new(Float64Array::from(vec![1.5])))], "1.5 can't be stored"),
@@ -55,9 +60,22 @@ async fn an_installed_database_takes_inserts_and_joins_but_no_unsafe_change() {
     db.install(&context, "metrics").unwrap();
     run(&db, LEDGER).await;
     in_context(&context, "CREATE TABLE labels AS VALUES ('a', 'first')").await.unwrap();
-    assert_eq!(in_context(&context, "INSERT INTO metrics.public.t VALUES (1, 'a'), (2, 'a'), (3, 'b')").await.unwrap(), ["3"]);
-    assert_eq!(in_context(&context, "SELECT column2, n FROM metrics.v JOIN labels ON note = column1").await.unwrap(), ["first 2"]);
-    for sql in ["DELETE FROM metrics.t WHERE false", "EXPLAIN DELETE FROM metrics.t", "UPDATE metrics.t SET batch = 0", "TRUNCATE metrics.t", "DROP TABLE metrics.t", "CREATE TABLE metrics.u (x INT)"] {
+    assert_eq!(
+        in_context(&context, "INSERT INTO metrics.public.t VALUES (1, 'a'), (2, 'a'), (3, 'b')").await.unwrap(),
+        ["3"]
+    );
+    assert_eq!(
+        in_context(&context, "SELECT column2, n FROM metrics.v JOIN labels ON note = column1").await.unwrap(),
+        ["first 2"]
+    );
+    for sql in [
+        "DELETE FROM metrics.t WHERE false",
+        "EXPLAIN DELETE FROM metrics.t",
+        "UPDATE metrics.t SET batch = 0",
+        "TRUNCATE metrics.t",
+        "DROP TABLE metrics.t",
+        "CREATE TABLE metrics.u (x INT)",
+    ] {
         let outcome = in_context(&context, sql).await;
         assert!(outcome.is_err() || sql.starts_with("EXPLAIN"), "{sql}");
     }
@@ -79,7 +97,10 @@ async fn a_table_and_its_view_agree_in_a_plain_context_under_concurrent_inserts(
         }
     });
     while !writing.is_finished() {
-        assert_eq!(in_context(&context, "SELECT (SELECT sum(batch) FROM t) - (SELECT sum(sum) FROM v)").await.unwrap(), ["0"]);
+        assert_eq!(
+            in_context(&context, "SELECT (SELECT sum(batch) FROM t) - (SELECT sum(sum) FROM v)").await.unwrap(),
+            ["0"]
+        );
     }
     writing.await.unwrap();
     assert_eq!(in_context(&context, "SELECT n FROM v WHERE note = 'a'").await.unwrap(), ["400"]);
@@ -92,7 +113,10 @@ async fn commits_name_what_changed() {
     let mut commits = db.commits();
     run(&db, &format!("{}; DROP VIEW none", small_insert(1))).await;
     let (insert, drop) = (commits.next().await.unwrap(), commits.next().await.unwrap());
-    assert_eq!((insert.tables, insert.views, drop.views), (vec!["t".to_owned()], vec!["v".to_owned()], vec!["none".to_owned()]));
+    assert_eq!(
+        (insert.tables, insert.views, drop.views),
+        (vec!["t".to_owned()], vec!["v".to_owned()], vec!["none".to_owned()])
+    );
     assert!(drop.number > insert.number);
 }
 
@@ -101,15 +125,24 @@ async fn explain_analyze_counts_what_was_read_and_pruned() {
     let folder = tempfile::tempdir().unwrap();
     let db = Database::open(folder.path()).await.unwrap();
     run(&db, "CREATE TABLE t (k BIGINT, x DOUBLE); CREATE VIEW v WITH (CONTINUOUS) AS SELECT k, count(*), sum(x) FROM t GROUP BY k").await;
-    run(&db, "INSERT INTO t SELECT i, CASE i WHEN 5 THEN 'NaN'::DOUBLE ELSE 1 END FROM generate_series(1, 150000) AS i").await;
+    run(
+        &db,
+        "INSERT INTO t SELECT i, CASE i WHEN 5 THEN 'NaN'::DOUBLE ELSE 1 END FROM generate_series(1, 150000) AS i",
+    )
+    .await;
     run(&db, "INSERT INTO t VALUES (-1, 0)").await;
     let plan = run(&db, "EXPLAIN ANALYZE SELECT count FROM v WHERE k = -1").await.concat();
-    ["runs_read=1", "columns=[key0, state0]", "FinalAggregateExec"].into_iter().for_each(|part| assert_mentions(&plan, part));
+    ["runs_read=1", "columns=[key0, state0]", "FinalAggregateExec"]
+        .into_iter()
+        .for_each(|part| assert_mentions(&plan, part));
     assert!(!plan.contains("runs_pruned=0"), "{plan}");
     assert!(!run(&db, "EXPLAIN ANALYZE SELECT * FROM t WHERE k < 0").await.concat().contains("parts_pruned=0"));
     // Parquet's statistics leave NaN out, but it is above every number.
     assert_eq!(run(&db, "SELECT k FROM t WHERE x > 2").await, ["5"]);
-    assert_mentions(run(&db, "EXPLAIN INSERT INTO t VALUES (1, 1)").await.concat(), "IngestExec: table=t, segments=1, views=[v]");
+    assert_mentions(
+        run(&db, "EXPLAIN INSERT INTO t VALUES (1, 1)").await.concat(),
+        "IngestExec: table=t, segments=1, views=[v]",
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -117,11 +150,17 @@ async fn compaction_merges_files_and_deletes_them_once_no_query_needs_them() {
     let folder = tempfile::tempdir().unwrap();
     let db = Database::open(folder.path()).await.unwrap();
     run(&db, &format!("{LEDGER}; {}", large_insert(1))).await;
-    let (old_files, old_query) = (files_in(&folder.path().join("data")), db.sql("SELECT sum(n), (SELECT sum(batch) FROM t) FROM v").await.unwrap());
+    let (old_files, old_query) = (
+        files_in(&folder.path().join("data")),
+        db.sql("SELECT sum(n), (SELECT sum(batch) FROM t) FROM v").await.unwrap(),
+    );
     for batch in 2..=5 {
         run(&db, &large_insert(batch)).await;
     }
-    eventually("one run and one part", async || run(&db, "SELECT runs, (SELECT count(*) FROM system.parts) FROM system.views WHERE merges > 0").await == ["1 1"]).await;
+    eventually("one run and one part", async || {
+        run(&db, "SELECT runs, (SELECT count(*) FROM system.parts) FROM system.views WHERE merges > 0").await == ["1 1"]
+    })
+    .await;
     assert_eq!(joined(&old_query.collect().await.unwrap()), [format!("{LARGE_ROWS} {LARGE_ROWS}")]);
     eventually("only the merged files", async || files_in(&folder.path().join("data")).len() == 2).await;
     assert!(old_files.iter().all(|file| !file.exists()));
@@ -132,12 +171,21 @@ async fn compaction_merges_files_and_deletes_them_once_no_query_needs_them() {
 async fn oversized_sql_and_slow_statements_are_cut_off() {
     let db = Database::in_memory().await.unwrap();
     let nested = format!("SELECT {}1{}", "(".repeat(10_000), ")".repeat(10_000));
-    for sql in [nested, format!("SELECT 1{}", " + 1".repeat(100_000)), ["SELECT 1"; 10_000].join(" UNION ALL "), format!("SELECT {}1", "NOT ".repeat(10_000)), format!("SELECT '{}'", "x".repeat(17 << 20))] {
+    for sql in [
+        nested,
+        format!("SELECT 1{}", " + 1".repeat(100_000)),
+        ["SELECT 1"; 10_000].join(" UNION ALL "),
+        format!("SELECT {}1", "NOT ".repeat(10_000)),
+        format!("SELECT '{}'", "x".repeat(17 << 20)),
+    ] {
         assert_eq!(db.sql(&sql).await.unwrap_err().kind(), ErrorKind::Limit, "{:.40}", sql);
     }
     assert_eq!(number(&db, &format!("SELECT 1{}", " + 1".repeat(200))).await, 201);
     run(&db, "CREATE TABLE t (x BIGINT); SET statement_timeout = '200ms'").await;
-    for sql in ["SELECT sum(i) FROM generate_series(1, 100000000000) AS i", "INSERT INTO t SELECT generate_series(1, 100000000000)"] {
+    for sql in [
+        "SELECT sum(i) FROM generate_series(1, 100000000000) AS i",
+        "INSERT INTO t SELECT generate_series(1, 100000000000)",
+    ] {
         assert_mentions(error(&db, sql).await, "statement_timeout");
     }
     assert_eq!(number(&db, "RESET statement_timeout; SELECT count(*) FROM t").await, 0);
@@ -150,7 +198,10 @@ async fn the_memory_limit_spills_many_groups_and_refuses_one_huge_group() {
     run(&db, "CREATE TABLE t (k BIGINT); CREATE VIEW v WITH (CONTINUOUS) AS SELECT k % 200000 AS k, count(*) AS n FROM t GROUP BY 1").await;
     run(&db, "INSERT INTO t SELECT generate_series(1, 400000)").await;
     assert_eq!(run(&db, "SELECT count(*), min(n), max(n) FROM v").await, ["200000 2 2"]);
-    assert_eq!(error(&db, "SELECT median(i::DOUBLE) FROM generate_series(1, 10000000) AS i").await.kind(), ErrorKind::Limit);
+    assert_eq!(
+        error(&db, "SELECT median(i::DOUBLE) FROM generate_series(1, 10000000) AS i").await.kind(),
+        ErrorKind::Limit
+    );
     run(&db, "CREATE TABLE u (x DOUBLE); CREATE VIEW m WITH (CONTINUOUS) AS SELECT median(x) FROM u; INSERT INTO u SELECT generate_series(1, 3000000)").await;
     assert_eq!(error(&db, "SELECT * FROM m").await.kind(), ErrorKind::Limit);
     assert_eq!(number(&db, "DROP VIEW m; SELECT count(*) FROM u").await, 3_000_000);

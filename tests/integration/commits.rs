@@ -24,7 +24,10 @@ async fn a_view_created_during_an_insert_counts_its_rows() {
     sender.send(Ok(rows(&db, 2).await)).await.unwrap();
     let transaction = db.begin().await.unwrap();
     transaction.sql(&small_insert(2)).await.unwrap();
-    assert_eq!(number(&db, "CREATE VIEW total WITH (CONTINUOUS) AS SELECT count(*) FROM t; SELECT * FROM total").await, 3);
+    assert_eq!(
+        number(&db, "CREATE VIEW total WITH (CONTINUOUS) AS SELECT count(*) FROM t; SELECT * FROM total").await,
+        3
+    );
     drop(sender);
     insert.await.unwrap().unwrap();
     assert_eq!(number(&db, "SELECT * FROM total").await, 5);
@@ -95,7 +98,8 @@ async fn a_cancelled_insert_leaves_nothing_behind() {
     let db = Database::builder().memory_limit(32 << 20).open(folder.path()).await.unwrap();
     run(&db, "CREATE TABLE t (x DOUBLE); CREATE VIEW v WITH (CONTINUOUS) AS SELECT count(*) FROM t").await;
     let (writer, data) = (db.clone(), folder.path().join("data"));
-    let endless = tokio::spawn(async move { run(&writer, "INSERT INTO t SELECT generate_series(1, 100000000000)").await });
+    let endless =
+        tokio::spawn(async move { run(&writer, "INSERT INTO t SELECT generate_series(1, 100000000000)").await });
     eventually("a file", async || files_in(&data).len() > 1).await;
     endless.abort();
     eventually("no files", async || files_in(&data).is_empty()).await;
@@ -124,13 +128,18 @@ async fn concurrent_appends_share_syncs() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn writers_readers_ddl_compaction_and_backups_at_once() {
     const AGREEMENT: &str = "SELECT coalesce((SELECT sum(batch) FROM t), 0) - coalesce((SELECT sum(sum) FROM v), 0)";
-    let (folder, done, commits) = (tempfile::tempdir().unwrap(), Arc::new(AtomicBool::new(false)), rounds(30, 600) as i64);
+    let (folder, done, commits) =
+        (tempfile::tempdir().unwrap(), Arc::new(AtomicBool::new(false)), rounds(30, 600) as i64);
     let db = Database::builder().memory_limit(256 << 20).open(folder.path()).await.unwrap();
     run(&db, LEDGER).await;
     let write = |writer: i64, db: Database| async move {
         for step in 0..commits {
             let batch = writer * commits + step;
-            let sql = if batch % 23 == 0 { large_insert(batch) } else { format!("BEGIN; {0}; {0}; COMMIT", small_insert(batch)) };
+            let sql = if batch % 23 == 0 {
+                large_insert(batch)
+            } else {
+                format!("BEGIN; {0}; {0}; COMMIT", small_insert(batch))
+            };
             run(&db, &sql).await;
         }
     };
@@ -153,12 +162,46 @@ async fn writers_readers_ddl_compaction_and_backups_at_once() {
     done.store(true, Ordering::Relaxed);
     futures::future::try_join_all(others).await.unwrap();
 
-    let (restored, per_batch) = (Database::open(copy.path()).await.unwrap(), "SELECT batch, count(*) FROM t GROUP BY batch ORDER BY batch");
+    let (restored, per_batch) =
+        (Database::open(copy.path()).await.unwrap(), "SELECT batch, count(*) FROM t GROUP BY batch ORDER BY batch");
     let (all, saved) = (run(&db, per_batch).await, run(&restored, per_batch).await);
-    assert_eq!(all, (0..8 * commits).map(|batch| format!("{batch} {}", if batch % 23 == 0 { LARGE_ROWS } else { 2 * SMALL_ROWS })).collect::<Vec<_>>());
-    assert!(saved.iter().all(|batch| all.contains(batch)) && number(&restored, "SELECT count(*) FROM t").await >= at_least);
+    assert_eq!(
+        all,
+        (0..8 * commits)
+            .map(|batch| format!("{batch} {}", if batch % 23 == 0 { LARGE_ROWS } else { 2 * SMALL_ROWS }))
+            .collect::<Vec<_>>()
+    );
+    assert!(
+        saved.iter().all(|batch| all.contains(batch)) && number(&restored, "SELECT count(*) FROM t").await >= at_least
+    );
     for db in [restored, db] {
         assert_sound(&db).await;
         db.close().await.unwrap();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_transaction_larger_than_memory_commits_and_leaves_the_database_writable() {
+    let folder = tempfile::tempdir().unwrap();
+    let db = Database::builder().memory_limit(32 << 20).open(folder.path()).await.unwrap();
+    run(&db, LEDGER).await;
+    let inserts = vec![format!("{} LIMIT 100", large_insert(1)); 50].join(";");
+    run(&db, &format!("BEGIN; {inserts}; COMMIT; {}", small_insert(2))).await;
+    assert_eq!(number(&db, "SELECT count(*) FROM t").await, 5003);
+    db.close().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn many_quiet_tables_share_the_manifest_rather_than_getting_tiny_files() {
+    let (folder, tables) = (tempfile::tempdir().unwrap(), rounds(100, 1000));
+    let db = Database::open(folder.path()).await.unwrap();
+    for at in 0..tables {
+        run(&db, &format!("CREATE TABLE t{at} (x INT); CREATE VIEW v{at} WITH (CONTINUOUS) AS SELECT sum(x) FROM t{at}; INSERT INTO t{at} VALUES ({at})")).await;
+    }
+    db.close().await.unwrap();
+    assert!(files_in(folder.path()).len() < tables as usize);
+    let db = Database::open(folder.path()).await.unwrap();
+    for at in 0..tables {
+        assert_eq!(number(&db, &format!("INSERT INTO t{at} VALUES (1); SELECT * FROM v{at}")).await, at as i64 + 1);
     }
 }

@@ -23,18 +23,24 @@ async fn damage_to_any_file_is_an_error_that_names_it() {
     run(&db, &format!("{}; {}", small_insert(2), small_insert(3))).await;
     db.close().await.unwrap();
     let files = files_in(folder.path());
-    assert_eq!(files.len(), 5, "{files:?}");
+    assert_eq!(files.len(), 6, "{files:?}");
     for file in files {
         let (name, bytes) = (file.strip_prefix(folder.path()).unwrap(), std::fs::read(&file).unwrap());
         // The log's last record only marks the clean close.
         let length = if name.starts_with("log") { bytes.len() - 80 } else { bytes.len() };
         let flip = |at: usize| Some([&bytes[..at], &[bytes[at] ^ 0x40], &bytes[at + 1..]].concat());
         let mut versions: Vec<Option<Vec<u8>>> = (0..8).map(|step| flip(step * (length - 1) / 7)).collect();
-        versions.extend((!name.starts_with("log")).then(|| Some(bytes[..length / 2].to_vec())));
+        let with_end = |byte: u8| Some([&bytes[..length / 2], &vec![byte; bytes.len() - length / 2]].concat());
+        versions.extend([Some(bytes[..length / 2].to_vec()), with_end(0), with_end(0xaa)]);
         versions.extend((name.starts_with("log") || name.starts_with("data")).then_some(None));
         for version in versions {
             let copy = copy_of(folder.path());
-            version.map_or_else(|| std::fs::remove_file(copy.path().join(name)), |bytes| std::fs::write(copy.path().join(name), bytes)).unwrap();
+            version
+                .map_or_else(
+                    || std::fs::remove_file(copy.path().join(name)),
+                    |bytes| std::fs::write(copy.path().join(name), bytes),
+                )
+                .unwrap();
             let error = contents(copy.path()).await.expect_err(&name.to_string_lossy());
             assert_eq!(error.kind(), ErrorKind::Damaged, "{error}");
             assert_mentions(error, name.to_str().unwrap());
@@ -65,11 +71,15 @@ async fn a_torn_last_record_is_dropped() {
 async fn orphans_are_swept_and_other_peoples_files_are_not() {
     let folder = tempfile::tempdir().unwrap();
     Database::open(folder.path()).await.unwrap().close().await.unwrap();
-    let orphans = ["data/0123456789abcdef0123456789abcdef.parquet", "data/0123456789abcdef0123456789abcde0.parquet.unfinished"];
+    let orphans =
+        ["data/0123456789abcdef0123456789abcdef.parquet", "data/0123456789abcdef0123456789abcde0.parquet.unfinished"];
     let foreign = ["notes.txt", "data/mine.parquet", "log/1.log", "manifest/draft.unfinished"];
     orphans.iter().chain(&foreign).for_each(|name| std::fs::write(folder.path().join(name), "x").unwrap());
     close_with_checkpoint(Database::open(folder.path()).await.unwrap()).await;
-    assert!(orphans.iter().all(|name| !folder.path().join(name).exists()) && foreign.iter().all(|name| folder.path().join(name).exists()));
+    assert!(
+        orphans.iter().all(|name| !folder.path().join(name).exists())
+            && foreign.iter().all(|name| folder.path().join(name).exists())
+    );
 }
 
 #[tokio::test]
@@ -87,11 +97,22 @@ async fn check_notices_a_view_that_differs_from_its_table() {
     use runfold::arrow::datatypes::DataType::Int64;
     use runfold::datafusion::logical_expr::{ColumnarValue, Volatility, create_udf};
     // A function that claims to be immutable, and changes between two opens.
-    let constant = |value: i64| create_udf("fickle", vec![Int64], Int64, Volatility::Immutable, std::sync::Arc::new(move |_| Ok(ColumnarValue::Scalar(value.into()))));
+    let constant = |value: i64| {
+        create_udf(
+            "fickle",
+            vec![Int64],
+            Int64,
+            Volatility::Immutable,
+            std::sync::Arc::new(move |_| Ok(ColumnarValue::Scalar(value.into()))),
+        )
+    };
     let folder = tempfile::tempdir().unwrap();
     let db = Database::builder().function(constant(1)).open(folder.path()).await.unwrap();
     run(&db, "CREATE TABLE t AS SELECT 1 AS x; CREATE VIEW v WITH (CONTINUOUS) AS SELECT sum(fickle(x)) FROM t").await;
     drop(db);
     let db = Database::builder().function(constant(2)).open(folder.path()).await.unwrap();
-    assert_mentions(&db.check().await.unwrap().problems[0], "view v: it differs from its table: it has '1' where the table gives '2'");
+    assert_mentions(
+        &db.check().await.unwrap().problems[0],
+        "view v: it differs from its table: it has '1' where the table gives '2'",
+    );
 }

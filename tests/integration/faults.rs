@@ -61,7 +61,8 @@ pub type Inserts = Vec<(i64, i64, bool)>;
 pub async fn workload(builder: Builder, location: Location) -> Inserts {
     let Ok(db) = builder.open(location).await else { return Vec::new() };
     let succeeds = async |sql: String| try_batches(&db, &sql).await.is_ok();
-    let mut inserts = vec![(4, SMALL_ROWS, succeeds(small_insert(4)).await), (5, LARGE_ROWS, succeeds(large_insert(5)).await)];
+    let mut inserts =
+        vec![(4, SMALL_ROWS, succeeds(small_insert(4)).await), (5, LARGE_ROWS, succeeds(large_insert(5)).await)];
     succeeds("CREATE VIEW by_batch WITH (CONTINUOUS) AS SELECT batch, count(*) FROM t GROUP BY batch".into()).await;
     inserts.push((6, 2 * SMALL_ROWS, succeeds(format!("BEGIN; {0}; {0}; COMMIT", small_insert(6))).await));
     // It reports a background failure, if there was one.
@@ -72,8 +73,14 @@ pub async fn workload(builder: Builder, location: Location) -> Inserts {
 /// Acknowledged inserts are there once, others whole or not at all, and every view equals its query.
 pub async fn verify(db: Database, inserts: &Inserts, plan: &Plan) {
     let found = run(&db, "SELECT batch, count(*) FROM t GROUP BY batch ORDER BY batch").await;
-    let all = [(1, LARGE_ROWS, true), (2, LARGE_ROWS, true), (3, LARGE_ROWS, true)].into_iter().chain(inserts.iter().copied());
-    let expected: Vec<String> = all.map(|(batch, rows, acknowledged)| (format!("{batch} {rows}"), acknowledged)).filter(|(line, acknowledged)| *acknowledged || found.contains(line)).map(|(line, _)| line).collect();
+    let all = [(1, LARGE_ROWS, true), (2, LARGE_ROWS, true), (3, LARGE_ROWS, true)]
+        .into_iter()
+        .chain(inserts.iter().copied());
+    let expected: Vec<String> = all
+        .map(|(batch, rows, acknowledged)| (format!("{batch} {rows}"), acknowledged))
+        .filter(|(line, acknowledged)| *acknowledged || found.contains(line))
+        .map(|(line, _)| line)
+        .collect();
     assert_eq!(found, expected, "{plan:?}");
     let problems = db.check().await.unwrap().problems;
     assert!(problems.is_empty(), "{plan:?}: {problems:?}");
@@ -91,7 +98,10 @@ struct Synced {
 impl Synced {
     fn note(&mut self, path: &Path) {
         if path.is_dir() {
-            let entries = std::fs::read_dir(path).unwrap().flatten().filter_map(|entry| Some((entry.path(), File::open(entry.path()).ok()?)));
+            let entries = std::fs::read_dir(path)
+                .unwrap()
+                .flatten()
+                .filter_map(|entry| Some((entry.path(), File::open(entry.path()).ok()?)));
             self.folders.insert(path.to_owned(), entries.collect());
         } else {
             self.contents.insert(path.metadata().unwrap().ino(), std::fs::read(path).unwrap());
@@ -120,8 +130,10 @@ fn faulty_disk(root: &Path, plan: &Arc<Plan>) -> (DiskHook, Arc<Mutex<Synced>>) 
     let hook: DiskHook = Arc::new(move |call, path, run| {
         let (mut synced, (takes_effect, fails)) = (shared.lock().unwrap(), plan.next_call());
         if takes_effect {
-            // The simulated sync is the one that counts, so the real one can be skipped.
-            if call == DiskCall::Sync { synced.note(path) } else { run()? }
+            run()?;
+            if call == DiskCall::Sync {
+                synced.note(path);
+            }
         }
         if fails { Err(io::Error::other("injected fault")) } else { Ok(()) }
     });
@@ -132,13 +144,15 @@ async fn fail_every_call(fault: Fault) {
     let template = tempfile::tempdir().unwrap();
     prepare(Database::open(template.path()).await.unwrap()).await;
     for at in 0.. {
-        let (folder, plan, after_power_cut) = (copy_of(template.path()), Plan::new(fault, at), tempfile::tempdir().unwrap());
+        let (folder, plan, after_power_cut) =
+            (copy_of(template.path()), Plan::new(fault, at), tempfile::tempdir().unwrap());
         let root = folder.path().canonicalize().unwrap();
         let (hook, synced) = faulty_disk(&root, &plan);
         let inserts = workload(Database::builder().disk_hook(hook), root.as_path().into()).await;
         synced.lock().unwrap().restore(&root, after_power_cut.path());
         for image in [&root, after_power_cut.path()] {
-            verify(Database::open(image).await.unwrap_or_else(|error| panic!("{plan:?}: {error}")), &inserts, &plan).await;
+            verify(Database::open(image).await.unwrap_or_else(|error| panic!("{plan:?}: {error}")), &inserts, &plan)
+                .await;
         }
         if !plan.struck() {
             assert!(at > 50 && inserts.iter().all(|insert| insert.2), "{plan:?}");
@@ -165,7 +179,8 @@ async fn the_process_dies_at_each_call() {
 #[tokio::test(flavor = "multi_thread")]
 async fn creation_can_be_cut_off_anywhere() {
     for at in 0.. {
-        let (folder, plan, after_power_cut) = (tempfile::tempdir().unwrap(), Plan::new(Fault::Crash, at), tempfile::tempdir().unwrap());
+        let (folder, plan, after_power_cut) =
+            (tempfile::tempdir().unwrap(), Plan::new(Fault::Crash, at), tempfile::tempdir().unwrap());
         let root = folder.path().canonicalize().unwrap();
         let (hook, synced) = faulty_disk(&root, &plan);
         drop(Database::builder().disk_hook(hook).open(&root).await);
@@ -174,7 +189,7 @@ async fn creation_can_be_cut_off_anywhere() {
             run(&Database::open(image).await.unwrap(), LEDGER).await;
         }
         if !plan.struck() {
-            return;
+            return assert!(at > 10);
         }
     }
 }
@@ -183,7 +198,9 @@ async fn creation_can_be_cut_off_anywhere() {
 async fn with_switch(folder: &Path, fails: fn(DiskCall, &Path) -> bool) -> (Database, Arc<AtomicBool>) {
     let switch = Arc::new(AtomicBool::new(false));
     let on = Arc::clone(&switch);
-    let hook: DiskHook = Arc::new(move |call, path, run| if on.load(Ordering::SeqCst) && fails(call, path) { Err(io::ErrorKind::StorageFull.into()) } else { run() });
+    let hook: DiskHook = Arc::new(move |call, path, run| {
+        if on.load(Ordering::SeqCst) && fails(call, path) { Err(io::ErrorKind::StorageFull.into()) } else { run() }
+    });
     let db = Database::builder().disk_hook(hook).open(folder).await.unwrap();
     run(&db, LEDGER).await;
     (db, switch)
@@ -217,19 +234,25 @@ async fn after_a_failed_sync_writes_are_refused_until_reopening() {
     assert_eq!(error(&db, &small_insert(2)).await.kind(), ErrorKind::Closed);
     assert_eq!(run(&db, COUNTS).await, ["0 0"]);
     assert!(db.close().await.is_err());
-    assert_eq!(run(&Database::open(folder.path()).await.unwrap(), &format!("{}; {COUNTS}", small_insert(2))).await, ["3 3"]);
+    assert_eq!(
+        run(&Database::open(folder.path()).await.unwrap(), &format!("{}; {COUNTS}", small_insert(2))).await,
+        ["3 3"]
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_background_failure_is_shown_retried_and_returned_by_close() {
     let folder = tempfile::tempdir().unwrap();
-    let (db, full) = with_switch(folder.path(), |call, path| call == DiskCall::Write && path.to_string_lossy().contains(".parquet")).await;
+    let (db, full) =
+        with_switch(folder.path(), |call, path| call == DiskCall::Write && path.to_string_lossy().contains(".parquet"))
+            .await;
     let errors = async || run(&db, "SELECT error FROM system.views").await.concat();
     run(&db, &format!("{}; {}", large_insert(1), large_insert(2))).await;
     full.store(true, Ordering::SeqCst);
     eventually("an error", async || errors().await.contains("background compaction")).await;
     full.store(false, Ordering::SeqCst);
-    eventually("a retry", async || errors().await == "NULL" && number(&db, "SELECT runs FROM system.views").await == 1).await;
+    eventually("a retry", async || errors().await == "NULL" && number(&db, "SELECT runs FROM system.views").await == 1)
+        .await;
     full.store(true, Ordering::SeqCst);
     for batch in 0..20 {
         run(&db, &small_insert(batch)).await;

@@ -30,7 +30,9 @@ impl std::fmt::Display for Faulty {
 async fn call<T>(plan: &Plan, work: impl Future<Output = Result<T>>) -> Result<T> {
     let (takes_effect, fails) = plan.next_call();
     let outcome = if takes_effect { Some(work.await) } else { None };
-    outcome.filter(|_| !fails).unwrap_or_else(|| Err(Error::Generic { store: "faulty", source: "injected fault".into() }))
+    outcome
+        .filter(|_| !fails)
+        .unwrap_or_else(|| Err(Error::Generic { store: "faulty", source: "injected fault".into() }))
 }
 
 #[async_trait::async_trait]
@@ -84,7 +86,9 @@ async fn fail_every_call(fault: Fault) {
     prepare(on(Arc::clone(&template)).open("db").await.unwrap()).await;
     for at in 0.. {
         let (inner, plan) = (Arc::new(template.fork()), Plan::new(fault, at));
-        let inserts = workload(on(Arc::new(Faulty { inner: Arc::clone(&inner), plan: Arc::clone(&plan) })), Location::from("db")).await;
+        let inserts =
+            workload(on(Arc::new(Faulty { inner: Arc::clone(&inner), plan: Arc::clone(&plan) })), Location::from("db"))
+                .await;
         expire_lease(&inner).await;
         verify(on(inner).open("db").await.unwrap_or_else(|error| panic!("{plan:?}: {error}")), &inserts, &plan).await;
         if !plan.struck() {
@@ -108,12 +112,19 @@ async fn each_reply_is_lost() {
 async fn a_commit_whose_reply_is_lost_is_acknowledged_and_counted_once() {
     let commit_with_fault_at = async |at| {
         let (inner, plan) = (Arc::new(InMemory::new()), Plan::new(Fault::After, at));
-        let db = on(Arc::new(Faulty { inner: Arc::clone(&inner), plan: Arc::clone(&plan) })).writer_lease(Duration::from_secs(3600)).open("db").await.unwrap();
+        let db = on(Arc::new(Faulty { inner: Arc::clone(&inner), plan: Arc::clone(&plan) }))
+            .writer_lease(Duration::from_secs(3600))
+            .open("db")
+            .await
+            .unwrap();
         run(&db, LEDGER).await;
         tokio::time::sleep(Duration::from_millis(200)).await;
         let calls = plan.calls.load(std::sync::atomic::Ordering::SeqCst);
         run(&db, &small_insert(1)).await;
-        assert_eq!(number(&on(inner).read_only(true).open("db").await.unwrap(), "SELECT sum(n) FROM v").await, SMALL_ROWS);
+        assert_eq!(
+            number(&on(inner).read_only(true).open("db").await.unwrap(), "SELECT sum(n) FROM v").await,
+            SMALL_ROWS
+        );
         (calls, plan.struck())
     };
     let (calls_before_the_commit, _) = commit_with_fault_at(usize::MAX).await;
@@ -160,11 +171,19 @@ async fn replaced_files_last_for_the_grace_period_and_then_a_reader_must_retry()
 fn on_a_real_s3_server() {
     let Ok(port) = std::env::var("RUNFOLD_TEST_S3_PORT") else {
         // Written directly, since the test harness would swallow a print.
-        return writeln!(std::io::stderr(), "skipped: the S3 test, which needs the loopback server that .ci/run starts").unwrap();
+        return writeln!(
+            std::io::stderr(),
+            "skipped: the S3 test, which needs the loopback server that .ci/run starts"
+        )
+        .unwrap();
     };
     let command = || {
         let mut command = runfold();
-        command.env_clear().env("AWS_ENDPOINT", format!("http://127.0.0.1:{port}")).env("AWS_ALLOW_HTTP", "true").env("AWS_REGION", "us-east-1");
+        command
+            .env_clear()
+            .env("AWS_ENDPOINT", format!("http://127.0.0.1:{port}"))
+            .env("AWS_ALLOW_HTTP", "true")
+            .env("AWS_REGION", "us-east-1");
         command.env("AWS_ACCESS_KEY_ID", "runfold").env("AWS_SECRET_ACCESS_KEY", "runfold-test");
         command
     };
@@ -172,9 +191,14 @@ fn on_a_real_s3_server() {
     let (db, copy, local) = (format!("{root}/db"), format!("{root}/copy"), tempfile::tempdir().unwrap());
     let mut writer = Shell::start(command().arg(&db));
     let inserts = (1..=5).flat_map(|batch| [large_insert(batch), small_insert(batch)]);
-    let files = [format!("COPY (SELECT * FROM t WHERE batch = 1) TO '{root}/drops/one.parquet'"), format!("COPY t FROM '{root}/drops/*.parquet'")];
+    let files = [
+        format!("COPY (SELECT * FROM t WHERE batch = 1) TO '{root}/drops/one.parquet'"),
+        format!("COPY t FROM '{root}/drops/*.parquet'"),
+    ];
     LEDGER.split(';').map(str::to_owned).chain(inserts).chain(files).for_each(|sql| drop(writer.ask(&sql).unwrap()));
-    let count = |db: &str, mode: &[&str]| stdout(command().arg(db).args(mode).args(["--format", "csv", "-c", "SELECT sum(n) AS n FROM v"]));
+    let count = |db: &str, mode: &[&str]| {
+        stdout(command().arg(db).args(mode).args(["--format", "csv", "-c", "SELECT sum(n) AS n FROM v"]))
+    };
     let expected = format!("n\n{}\n", 6 * (LARGE_ROWS + SMALL_ROWS));
     assert_eq!(count(&db, &["--read-only"]), expected);
     assert_mentions(failure(command().args([&db, "-c", "SELECT 1"])), "already open for writing");

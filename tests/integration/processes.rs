@@ -20,7 +20,13 @@ pub struct Shell {
 impl Shell {
     pub fn start(command: &mut Command) -> Self {
         let (reader, writer) = std::io::pipe().unwrap();
-        let mut child = command.args(["--format", "csv"]).stdin(Stdio::piped()).stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+        let mut child = command
+            .args(["--format", "csv"])
+            .stdin(Stdio::piped())
+            .stdout(writer.try_clone().unwrap())
+            .stderr(writer)
+            .spawn()
+            .unwrap();
         // The command holds the pipe's other end, which would hide the child's death.
         command.stdout(Stdio::null()).stderr(Stdio::null());
         Self { input: child.stdin.take().unwrap(), child, output: BufReader::new(reader) }
@@ -98,7 +104,8 @@ async fn kill_nine_loses_no_acknowledged_commit() {
 fn a_second_writer_is_refused_and_readers_see_each_commit() {
     let folder = tempfile::tempdir().unwrap();
     stdout(runfold().arg(folder.path()).args(["-c", LEDGER]));
-    let (mut writer, mut reader) = (Shell::start(runfold().arg(folder.path())), Shell::start(runfold().arg(folder.path()).arg("--read-only")));
+    let (mut writer, mut reader) =
+        (Shell::start(runfold().arg(folder.path())), Shell::start(runfold().arg(folder.path()).arg("--read-only")));
     for batch in 1..=6 {
         writer.ask(&large_insert(batch)).unwrap();
         assert_eq!(reader.ask("SELECT max(n) AS n FROM v").unwrap(), ["n".to_owned(), batch.to_string()]);
@@ -120,7 +127,8 @@ async fn a_readers_files_outlive_compaction_until_it_dies() {
     let folder = tempfile::tempdir().unwrap();
     let db = Database::open(folder.path()).await.unwrap();
     run(&db, &format!("{LEDGER}; {}", large_insert(1))).await;
-    let (old_files, mut reader) = (files_in(&folder.path().join("data")), Shell::start(runfold().arg(folder.path()).arg("--read-only")));
+    let (old_files, mut reader) =
+        (files_in(&folder.path().join("data")), Shell::start(runfold().arg(folder.path()).arg("--read-only")));
     reader.ask("BEGIN").unwrap();
     run(&db, &format!("{}; {}; {}", large_insert(2), large_insert(3), large_insert(4))).await;
     eventually("a merge", async || number(&db, "SELECT runs FROM system.views").await == 1).await;
@@ -129,4 +137,22 @@ async fn a_readers_files_outlive_compaction_until_it_dies() {
     assert_eq!(reader.ask("SELECT max(n) AS n, (SELECT max(batch) FROM t) AS b FROM v").unwrap(), ["n,b", "1,1"]);
     drop(reader);
     eventually("the old files to go", async || old_files.iter().all(|file| !file.exists())).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_reader_carries_on_while_writers_come_and_go() {
+    let folder = tempfile::tempdir().unwrap();
+    stdout(runfold().arg(folder.path()).args(["-c", LEDGER]));
+    let (reader, path) =
+        (Database::builder().read_only(true).open(folder.path()).await.unwrap(), folder.path().to_owned());
+    let writers = tokio::spawn(async move {
+        for batch in 0..100 {
+            run(&Database::open(&path).await.unwrap(), &small_insert(batch)).await;
+        }
+    });
+    while !writers.is_finished() {
+        reader.begin().await.unwrap();
+    }
+    writers.await.unwrap();
+    assert_eq!(number(&reader, "SELECT sum(n) FROM v").await, 100 * SMALL_ROWS);
 }

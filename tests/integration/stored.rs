@@ -33,7 +33,15 @@ async fn each_state_has_pinned_bytes() {
     let folder = tempfile::tempdir().unwrap();
     let db = Database::open(folder.path()).await.unwrap();
     let mut calls = every_call();
-    calls.extend(["avg(price)", "sum(span)", "sum(9223372036854775807)", "approx_distinct('text ' || g)", "approx_median(y)", "last(at, time)", "median(price)"]);
+    calls.extend([
+        "avg(price)",
+        "sum(span)",
+        "sum(9223372036854775807)",
+        "approx_distinct('text ' || g)",
+        "approx_median(y)",
+        "last(at, time)",
+        "median(price)",
+    ]);
     run(&db, &format!("{TABLE}; {ROWS}; CREATE TABLE many AS SELECT generate_series(1, 5000) AS i")).await;
     let mut queries: Vec<String> = calls.iter().map(|call| format!("SELECT {call} FROM t WHERE g = 1")).collect();
     queries.push("SELECT approx_distinct(i) FROM many".into());
@@ -47,9 +55,24 @@ async fn each_state_has_pinned_bytes() {
         db = Database::open(folder.path()).await.unwrap();
         for (at, query) in some.iter().enumerate() {
             let file = run(&db, &format!("SELECT files FROM system.runs WHERE view_name = 'v{at}'")).await.remove(0);
-            let state = ParquetRecordBatchReader::try_new(std::fs::File::open(folder.path().join(file)).unwrap(), 1).unwrap().next().unwrap().unwrap();
-            let shown = |value: String| if value.len() > 200 { format!("{} hex digits, CRC-32 {:08x}", value.len(), crc32fast::hash(value.as_bytes())) } else { value };
-            let columns = state.schema_ref().fields().iter().zip(cells(std::slice::from_ref(&state)).remove(0)).map(|(field, value)| format!("{} {}", field.data_type(), shown(value)));
+            let state = ParquetRecordBatchReader::try_new(std::fs::File::open(folder.path().join(file)).unwrap(), 1)
+                .unwrap()
+                .next()
+                .unwrap()
+                .unwrap();
+            let shown = |value: String| {
+                if value.len() > 200 {
+                    format!("{} hex digits, CRC-32 {:08x}", value.len(), crc32fast::hash(value.as_bytes()))
+                } else {
+                    value
+                }
+            };
+            let columns = state
+                .schema_ref()
+                .fields()
+                .iter()
+                .zip(cells(std::slice::from_ref(&state)).remove(0))
+                .map(|(field, value)| format!("{} {}", field.data_type(), shown(value)));
             lines.push(format!("{query}\n    {}", columns.collect::<Vec<_>>().join(" | ")));
         }
     }
@@ -61,13 +84,18 @@ async fn write_database(folder: &Path) {
     let _ = std::fs::remove_dir_all(folder);
     let db = Database::open(folder).await.unwrap();
     run(&db, &format!("{TABLE} DISTRIBUTED BY (g) WITH (segments = 3)")).await;
-    run(&db, &format!("CREATE VIEW everything WITH (CONTINUOUS) AS SELECT g, {} FROM t GROUP BY g", every_call().join(", "))).await;
+    run(
+        &db,
+        &format!("CREATE VIEW everything WITH (CONTINUOUS) AS SELECT g, {} FROM t GROUP BY g", every_call().join(", ")),
+    )
+    .await;
     run(&db, "SET TIME ZONE 'America/New_York'; CREATE VIEW daily WITH (CONTINUOUS) AS SELECT date_trunc('day', at) AS day, avg(price), sum(span) FROM t GROUP BY 1").await;
     run(&db, &format!("CREATE VIEW plain AS SELECT day FROM daily WHERE avg > 1; {ROWS}")).await;
     db.append("t", Vec::new()).sequence("producer", 7).await.unwrap();
     close_with_checkpoint(db).await;
     let db = Database::open(folder).await.unwrap();
-    run(&db, "INSERT INTO t (g, x, y, price, at) VALUES (2, 5, 2.5, 7.77, '2024-11-04 12:00:00Z'), (3, 1, 1, 1, NULL)").await;
+    run(&db, "INSERT INTO t (g, x, y, price, at) VALUES (2, 5, 2.5, 7.77, '2024-11-04 12:00:00Z'), (3, 1, 1, 1, NULL)")
+        .await;
     db.close().await.unwrap();
 }
 
@@ -79,7 +107,13 @@ async fn the_stored_database_opens_whole() {
     let copy = copy_of(&fixture("format-1"));
     let db = Database::open(copy.path()).await.unwrap();
     let mut lines = Vec::new();
-    for query in ["SELECT * FROM t ORDER BY g, time, x", "SELECT * FROM everything ORDER BY g", "SELECT * FROM daily ORDER BY day", "SELECT * FROM plain ORDER BY day", "SELECT x FROM t WHERE g = 3"] {
+    for query in [
+        "SELECT * FROM t ORDER BY g, time, x",
+        "SELECT * FROM everything ORDER BY g",
+        "SELECT * FROM daily ORDER BY day",
+        "SELECT * FROM plain ORDER BY day",
+        "SELECT x FROM t WHERE g = 3",
+    ] {
         lines.push(format!("-- {query}"));
         lines.extend(run(&db, query).await);
     }

@@ -18,7 +18,13 @@ pub fn rounds(quick: u64, soak: u64) -> u64 {
 pub fn cells(batches: &[RecordBatch]) -> Vec<Vec<String>> {
     let options = FormatOptions::new().with_null("NULL");
     let cell = |column, row| ArrayFormatter::try_new(column, &options).unwrap().value(row).to_string();
-    batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| batch.columns().iter().map(|column| cell(column.as_ref(), row)).collect())).collect()
+    batches
+        .iter()
+        .flat_map(|batch| {
+            (0..batch.num_rows())
+                .map(move |row| batch.columns().iter().map(|column| cell(column.as_ref(), row)).collect())
+        })
+        .collect()
 }
 
 pub fn joined(batches: &[RecordBatch]) -> Vec<String> {

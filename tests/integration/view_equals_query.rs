@@ -10,7 +10,8 @@ use crate::support::{batches, cells, close_with_checkpoint, rounds, run};
 /// A type, some values of it, and the aggregates that take it beyond those that take anything.
 type Kind = (&'static str, &'static [&'static str], &'static [&'static str]);
 
-const NUMERIC: &[&str] = &["sum({x})", "avg({x})", "sum(DISTINCT {x})", "median({x})", "stddev({x})", "approx_median({x})"];
+const NUMERIC: &[&str] =
+    &["sum({x})", "avg({x})", "sum(DISTINCT {x})", "median({x})", "stddev({x})", "approx_median({x})"];
 const KINDS: &[Kind] = &[
     ("SMALLINT", &["0", "-32768", "32767", "7"], &["sum({x})", "bit_xor({x})", "bit_and({x})"]),
     ("INT", &["1", "2", "3", "-5", "2147483647"], NUMERIC),
@@ -21,18 +22,34 @@ const KINDS: &[Kind] = &[
     ("REAL", &["0.5", "-0.0", "3.25"], &["sum({x})", "avg({x})", "median({x})"]),
     ("DECIMAL(12, 2)", &["0.01", "-99.99", "1234567.89"], NUMERIC),
     ("DECIMAL(50, 5)", &["0.00001", "-123456789012345678901234567890123456789012.5"], &["sum({x})", "avg({x})"]),
-    ("TEXT", &["''", "'a'", "'ab'", "'é'", "'a string longer than twelve bytes'", "'a string longer than twelve bytes too'"], &["approx_distinct({x})"]),
+    (
+        "TEXT",
+        &["''", "'a'", "'ab'", "'é'", "'a string longer than twelve bytes'", "'a string longer than twelve bytes too'"],
+        &["approx_distinct({x})"],
+    ),
     ("BYTEA", &["X'00'", "X'00ff'", "X''"], &[]),
     ("BOOLEAN", &["true", "false"], &["bool_and({x})", "bool_or({x})"]),
     ("DATE", &["'0001-01-01'", "'2026-02-28'", "'9999-12-31'"], &[]),
     ("TIME", &["'00:00:00'", "'23:59:59.5'"], &[]),
-    ("TIMESTAMP", &["'1969-12-31 23:59:59.999999'", "'2026-01-01 10:30:00'", "'2026-01-01 10:45:00'", "'9999-01-01'"], &[]),
+    (
+        "TIMESTAMP",
+        &["'1969-12-31 23:59:59.999999'", "'2026-01-01 10:30:00'", "'2026-01-01 10:45:00'", "'9999-01-01'"],
+        &[],
+    ),
     ("TIMESTAMPTZ", &["'2024-11-03 05:20:00Z'", "'2024-11-03 06:20:00Z'"], &[]),
     ("INTERVAL", &["'1 month'", "'2 days'", "'-3 hours'"], &["sum({x})"]),
     ("INT[]", &["[1]", "[1, NULL]", "[2, 3]"], &[]),
     ("STRUCT<a INT, b TEXT>", &["{a: 1, b: 'x'}", "{a: 1, b: 'a string longer than twelve bytes'}"], &[]),
 ];
-const FOR_ANY_TYPE: &[&str] = &["count({x})", "min({x})", "max({x})", "last_value({x} ORDER BY {y})", "first_value({x} ORDER BY {y} DESC, id)", "last_not_null({x}, id % 5)", "count(DISTINCT {x})"];
+const FOR_ANY_TYPE: &[&str] = &[
+    "count({x})",
+    "min({x})",
+    "max({x})",
+    "last_value({x} ORDER BY {y})",
+    "first_value({x} ORDER BY {y} DESC, id)",
+    "last_not_null({x}, id % 5)",
+    "count(DISTINCT {x})",
+];
 
 struct Case {
     random: StdRng,
@@ -48,7 +65,8 @@ impl Case {
     }
 
     fn create_table(&mut self) -> String {
-        let columns: Vec<String> = self.kinds.iter().enumerate().map(|(at, kind)| format!("c{at} {}", kind.0)).collect();
+        let columns: Vec<String> =
+            self.kinds.iter().enumerate().map(|(at, kind)| format!("c{at} {}", kind.0)).collect();
         let distribution = match self.random.random_range(0..3) {
             0 => String::new(),
             1 => "DISTRIBUTED BY (id) WITH (segments = 3)".into(),
@@ -58,18 +76,31 @@ impl Case {
     }
 
     fn create_view(&mut self) -> String {
-        let mut keys: Vec<String> = (0..self.random.random_range(0..3)).map(|_| format!("c{}", self.column())).collect();
+        let mut keys: Vec<String> =
+            (0..self.random.random_range(0..3)).map(|_| format!("c{}", self.column())).collect();
         keys.dedup();
         keys.extend(["id % 4", "id"].iter().filter(|_| self.random.random_bool(0.25)).map(ToString::to_string));
         let mut items: Vec<String> = keys.iter().enumerate().map(|(at, key)| format!("{key} AS k{at}")).collect();
         for at in 0..self.random.random_range(1..5) {
             let (x, y) = (self.column(), self.column());
-            let call = [FOR_ANY_TYPE, self.kinds[x].2].concat().choose(&mut self.random).unwrap().replace("{x}", &format!("c{x}")).replace("{y}", &format!("c{y}"));
-            items.push(format!("{call} {} AS a{at}", if self.random.random_bool(0.2) { "FILTER (WHERE id % 3 = 0)" } else { "" }));
+            let call = [FOR_ANY_TYPE, self.kinds[x].2]
+                .concat()
+                .choose(&mut self.random)
+                .unwrap()
+                .replace("{x}", &format!("c{x}"))
+                .replace("{y}", &format!("c{y}"));
+            items.push(format!(
+                "{call} {} AS a{at}",
+                if self.random.random_bool(0.2) { "FILTER (WHERE id % 3 = 0)" } else { "" }
+            ));
         }
         let filter = ["", "", "WHERE id % 2 = 0", "WHERE c0 IS NOT NULL"].choose(&mut self.random).unwrap();
         let grouping = if keys.is_empty() { String::new() } else { format!("GROUP BY {}", keys.join(", ")) };
-        let query = format!("SELECT {} FROM t {filter} {grouping} {}", items.join(", "), if self.random.random_bool(0.2) { "HAVING count(*) > 1" } else { "" });
+        let query = format!(
+            "SELECT {} FROM t {filter} {grouping} {}",
+            items.join(", "),
+            if self.random.random_bool(0.2) { "HAVING count(*) > 1" } else { "" }
+        );
         self.views.push((query.clone(), keys.len()));
         format!("CREATE VIEW v{} WITH (CONTINUOUS) AS {query}", self.views.len() - 1)
     }
@@ -77,7 +108,9 @@ impl Case {
     fn insert(&mut self) -> String {
         let rows = (0..self.random.random_range(1..12)).map(|_| {
             self.next_id += self.random.random_range(0..2);
-            let values = self.kinds.iter().map(|kind| if self.random.random_bool(0.2) { "NULL" } else { kind.1.choose(&mut self.random).unwrap() });
+            let values = self.kinds.iter().map(|kind| {
+                if self.random.random_bool(0.2) { "NULL" } else { kind.1.choose(&mut self.random).unwrap() }
+            });
             format!("({}, {})", self.next_id, values.collect::<Vec<_>>().join(", "))
         });
         format!("INSERT INTO t VALUES {}", rows.collect::<Vec<_>>().join(", "))
@@ -86,7 +119,10 @@ impl Case {
     /// Enough rows to go to files, and for a view by `id` to have several blocks.
     fn insert_many(&mut self) -> String {
         let columns: Vec<String> = (0..self.kinds.len()).map(|at| format!("c{at}")).collect();
-        format!("INSERT INTO t SELECT i, {} FROM generate_series(1, 18000) AS i, (SELECT * FROM t LIMIT 2)", columns.join(", "))
+        format!(
+            "INSERT INTO t SELECT i, {} FROM generate_series(1, 18000) AS i, (SELECT * FROM t LIMIT 2)",
+            columns.join(", ")
+        )
     }
 
     async fn compare(&mut self, db: &Database, seed: u64) {
@@ -94,18 +130,39 @@ impl Case {
             let mut filters = vec![String::new()];
             if *keys > 0 {
                 let key = self.random.random_range(0..*keys);
-                let kind = self.kinds.iter().enumerate().find(|(column, _)| query.contains(&format!("c{column} AS k{key}"))).map(|(_, kind)| kind);
-                let value = kind.map_or("3".into(), |kind| format!("CAST({} AS {})", kind.1.choose(&mut self.random).unwrap(), kind.0));
+                let kind = self
+                    .kinds
+                    .iter()
+                    .enumerate()
+                    .find(|(column, _)| query.contains(&format!("c{column} AS k{key}")))
+                    .map(|(_, kind)| kind);
+                let value = kind.map_or("3".into(), |kind| {
+                    format!("CAST({} AS {})", kind.1.choose(&mut self.random).unwrap(), kind.0)
+                });
                 let test = ["= {}", "> {}", "<= {}", "IS NULL"].choose(&mut self.random).unwrap().replace("{}", &value);
                 // DataFusion's comparisons tell 0.0 from -0.0 and one NaN from another, though its grouping does not.
-                filters.extend(kind.is_none_or(|kind| !matches!(kind.0, "DOUBLE" | "REAL")).then(|| format!("WHERE k{key} {test}")));
+                filters.extend(
+                    kind.is_none_or(|kind| !matches!(kind.0, "DOUBLE" | "REAL"))
+                        .then(|| format!("WHERE k{key} {test}")),
+                );
             }
             for filter in filters {
                 let actual = sorted_cells(db, &format!("SELECT * FROM v{at} {filter}")).await;
                 let expected = sorted_cells(db, &format!("SELECT * FROM ({query}) {filter}")).await;
-                let close = |(a, b): (&String, &String)| a == b || a.parse::<f64>().ok().zip(b.parse::<f64>().ok()).is_some_and(|(x, y)| a.contains(['.', 'e']) && (x - y).abs() <= 1e-9 * x.abs().max(1.0));
+                let close = |(a, b): (&String, &String)| {
+                    a == b
+                        || a.parse::<f64>()
+                            .ok()
+                            .zip(b.parse::<f64>().ok())
+                            .is_some_and(|(x, y)| a.contains(['.', 'e']) && (x - y).abs() <= 1e-9 * x.abs().max(1.0))
+                };
                 let wrong = actual.iter().zip(&expected).find(|(left, right)| !left.iter().zip(*right).all(close));
-                assert!(actual.len() == expected.len() && wrong.is_none(), "seed {seed}: {query} {filter}: {} and {} rows, {wrong:?}", actual.len(), expected.len());
+                assert!(
+                    actual.len() == expected.len() && wrong.is_none(),
+                    "seed {seed}: {query} {filter}: {} and {} rows, {wrong:?}",
+                    actual.len(),
+                    expected.len()
+                );
             }
         }
     }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, PrimitiveArray, downcast_primitive_array};
+use arrow::array::{
+    Array, ArrayRef, ArrowNumericType, AsArray, Float64Array, PrimitiveArray, StringViewArray, downcast_primitive_array,
+};
 use arrow::compute;
 use arrow::datatypes::DataType;
 use datafusion::error::Result;
@@ -36,16 +38,20 @@ impl<D: Domain, const MAX: bool> Extreme<D, MAX> {
 
 /// The array's least or greatest value, where one of Arrow's vectorised kernels can find it.
 fn reduced(values: &ArrayRef, max: bool) -> Option<ArrayRef> {
-    fn reduce<T: arrow::array::ArrowNumericType>(values: &PrimitiveArray<T>, max: bool) -> Option<ArrayRef> {
+    fn reduce<T: ArrowNumericType>(values: &PrimitiveArray<T>, max: bool) -> Option<ArrayRef> {
         let best = if max { compute::max(values) } else { compute::min(values) };
-        Some(Arc::new(
-            PrimitiveArray::<T>::from_iter([best]).with_data_type(arrow::array::Array::data_type(values).clone()),
-        ))
+        Some(Arc::new(PrimitiveArray::<T>::from_iter([best]).with_data_type(values.data_type().clone())))
+    }
+    if let Some(text) = values.as_string_view_opt() {
+        return Some(Arc::new(StringViewArray::from(vec![if max {
+            compute::max_string_view(text)
+        } else {
+            compute::min_string_view(text)
+        }])));
     }
     // The kernels put a NaN with its sign bit set below every number.
-    let has_nan =
-        |values: &arrow::array::Float64Array| values.values().iter().fold(false, |any, value| any | value.is_nan());
-    if values.data_type().is_floating() && arrow::array::AsArray::as_primitive_opt(values).is_none_or(has_nan) {
+    let has_nan = |values: &Float64Array| values.values().iter().fold(false, |any, value| any | value.is_nan());
+    if values.data_type().is_floating() && values.as_primitive_opt().is_none_or(has_nan) {
         return None;
     }
     downcast_primitive_array!(values => reduce(values, max), _ => None)

@@ -1,7 +1,7 @@
 //! `approx_distinct`: HyperLogLog with 2^14 registers, a standard error of 0.81%.
 //!
-//! A hash's top 14 bits choose a register, and its *rank* is one more than the leading zeros of the
-//! other 50. State: up to 2,048 *entries* (the hash's top 26 bits, then its rank in 6), as sorted
+//! A hash's top 14 bits choose a register, and its *rank* is one more than the trailing zeros of the
+//! other 50. State: up to 512 *entries* (the hash's top 26 bits, then its rank in 6), as sorted
 //! little-endian `u32`s; beyond that, 16,384 bytes holding each register's highest rank.
 
 use std::sync::Arc;
@@ -17,9 +17,10 @@ const INDEX_BITS: u32 = 14;
 const REGISTERS: usize = 1 << INDEX_BITS;
 const MAX_RANK: usize = 64 - INDEX_BITS as usize + 1;
 const RANK_MASK: u32 = 63;
-const MAX_ENTRIES: usize = 2048;
-/// What an entry costs in a half-full hash set.
-const ENTRY_BYTES: usize = 10;
+const MAX_ENTRIES: usize = 512;
+const FEW_ENTRIES: usize = 112;
+/// The most that an entry costs in its hash set.
+const ENTRY_BYTES: usize = 46;
 
 enum Sketch {
     Entries(HashSet<u32>),
@@ -28,7 +29,7 @@ enum Sketch {
 
 #[inline]
 fn entry_of(hash: u64) -> u32 {
-    let rank = ((hash << INDEX_BITS) | (1 << (INDEX_BITS - 1))).leading_zeros() + 1;
+    let rank = (hash | 1 << (64 - INDEX_BITS)).trailing_zeros() + 1;
     ((hash >> 32) as u32 & !RANK_MASK) | rank
 }
 
@@ -44,6 +45,10 @@ impl Sketch {
         match self {
             Self::Registers(registers) => raise(registers, entry),
             Self::Entries(entries) => {
+                if entries.len() == FEW_ENTRIES {
+                    // Growing by doubling would cost more than the inserts.
+                    entries.reserve(MAX_ENTRIES + 1 - FEW_ENTRIES);
+                }
                 *bytes += ENTRY_BYTES * usize::from(entries.insert(entry));
                 if entries.len() > MAX_ENTRIES {
                     self.densify(bytes);
@@ -95,8 +100,11 @@ impl Aggregator for HyperLogLog {
 
     fn update(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
         let hashes = stable_hashes(&arguments[..1])?;
-        rows.non_null(&arguments[0])
-            .for_each(|row, group| self.sketches[group].add(entry_of(hashes[row]), &mut self.heap_bytes));
+        let rows = rows.non_null(&arguments[0]);
+        match &mut self.sketches[..] {
+            [Sketch::Registers(registers)] => rows.for_each(|row, _| raise(registers, entry_of(hashes[row]))),
+            sketches => rows.for_each(|row, group| sketches[group].add(entry_of(hashes[row]), &mut self.heap_bytes)),
+        }
         Ok(())
     }
 
@@ -120,7 +128,7 @@ impl Aggregator for HyperLogLog {
     }
 
     fn state(&mut self) -> Result<Vec<ArrayRef>> {
-        let mut states = LargeBinaryBuilder::with_capacity(self.sketches.len(), self.heap_bytes);
+        let mut states = LargeBinaryBuilder::new();
         for sketch in &self.sketches {
             match sketch {
                 Sketch::Registers(registers) => states.append_value(&registers[..]),

@@ -17,6 +17,7 @@ mod foreign;
 mod histogram;
 mod hyperloglog;
 mod moments;
+mod packed_pick;
 mod percentile;
 mod pick;
 mod rows;

@@ -12,6 +12,7 @@ use arrow::datatypes::DataType;
 use datafusion::error::Result;
 
 use super::domain::{Domain, Encoded, Kept, Narrow, keep, kept_key, with_domain};
+use super::packed_pick::PackedPick;
 use super::{Aggregator, Rows};
 use crate::arrays::has_ordinals;
 
@@ -25,13 +26,19 @@ pub struct Choice {
 
 pub fn aggregator(choice: Choice, value: &DataType, order: &[(DataType, SortOptions)]) -> Result<Box<dyn Aggregator>> {
     let toward = |greatest| if greatest { Ordering::Greater } else { Ordering::Less };
-    Ok(with_domain!(value, values => match order {
+    let general: Box<dyn Aggregator> = with_domain!(value, values => match order {
         [(time, options)] if has_ordinals(time) => {
             let null_time = Some(choice.last != options.nulls_first);
             Box::new(Pick::new(Narrow(time.clone()), values, choice, toward(choice.last != options.descending), null_time))
         }
         _ => Box::new(Pick::new(Encoded::new(order)?, values, choice, toward(choice.last), None)),
-    }))
+    });
+    Ok(match order {
+        [(time, options)] if has_ordinals(time) && has_ordinals(value) => {
+            Box::new(PackedPick::new(general, (value, choice.last), (time, choice.last != options.descending)))
+        }
+        _ => general,
+    })
 }
 
 struct Slot<T: Domain, V: Domain> {

@@ -171,6 +171,7 @@ impl AggregateUDFImpl for Builtin {
         match (&self.stock, self.kind) {
             (_, Kind::Pick(_)) | (None, _) => Ok(types[0].clone()),
             (_, Kind::Bits(_)) if types[0].is_null() => Ok(DataType::Int64),
+            (_, Kind::Percentile | Kind::ApproxPercentile) if types[0].is_null() => Ok(DataType::Float64),
             (Some(stock), _) => stock.return_type(types),
         }
     }

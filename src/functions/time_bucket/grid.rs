@@ -10,7 +10,7 @@ use chrono::{Datelike, Months, NaiveDate};
 use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::Result;
 
-use crate::functions::zone::Zone;
+use crate::functions::zone::{Zone, ticks_per_second};
 
 const NANOS_PER_DAY: i64 = 86_400_000_000_000;
 /// Monday 2000-01-03, so that weeks start on Mondays and months in January.
@@ -39,13 +39,7 @@ impl Clock {
     }
 
     pub fn timestamps(unit: TimeUnit, input_zone: Option<Zone>, grid_zone: Option<Zone>) -> Self {
-        let ticks_per_second = match unit {
-            TimeUnit::Second => 1,
-            TimeUnit::Millisecond => 1_000,
-            TimeUnit::Microsecond => 1_000_000,
-            TimeUnit::Nanosecond => 1_000_000_000,
-        };
-        Self { ticks_per_day: 86_400 * ticks_per_second, input_zone, grid_zone }
+        Self { ticks_per_day: 86_400 * ticks_per_second(unit), input_zone, grid_zone }
     }
 
     /// The days and time of an interval, in ticks.
@@ -61,9 +55,7 @@ impl Clock {
     }
 
     fn wall_clock(self, instant: i64, zone: Option<Zone>) -> Option<i64> {
-        let Some(zone) = zone else { return Some(instant) };
-        let second = self.ticks_per_day / 86_400;
-        instant.checked_add(zone.offset_at(instant.div_euclid(second))? * second)
+        zone.map_or(Some(instant), |zone| zone.wall_clock(instant, self.ticks_per_day / 86_400))
     }
 
     fn instants(self, local: i64, zone: Option<Zone>) -> Option<(i64, i64)> {

@@ -15,8 +15,8 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
 
 use self::grid::{Clock, Grid, floor_to};
-use super::session_zone;
 use super::zone::Zone;
+use super::{cast_rounding_time, session_zone};
 use crate::arrays::{ordinals, retype};
 
 const INTERVAL: DataType = DataType::Interval(IntervalUnit::MonthDayNano);
@@ -63,12 +63,13 @@ impl TimeBucket {
         for argument in rest {
             // Text can spell any of the three.
             let text = argument.try_as_str().flatten();
-            let repeated = if let Some(named) = text.and_then(|name| name.parse().ok()) {
+            let repeated = if let Some(named) = text.and_then(Zone::spelling).and_then(|name| name.parse().ok()) {
                 zone.replace(Zone(named)).is_some()
-            } else if let Some(time) =
-                (argument.data_type() != INTERVAL).then(|| argument.cast_to(time_type).ok()).flatten()
+            } else if let Some(time) = (argument.data_type() != INTERVAL)
+                .then(|| cast_rounding_time(&argument.to_array().ok()?, time_type).ok())
+                .flatten()
             {
-                origin.replace(ordinals(&time.to_array()?)?[0]).is_some()
+                origin.replace(ordinals(&time)?[0]).is_some()
             } else if let Ok(shift) = interval(argument) {
                 offset.replace(shift).is_some()
             } else {

@@ -7,6 +7,7 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::concat_batches;
 use arrow::datatypes::{Float32Type, Float64Type, SchemaRef};
 use datafusion::execution::memory_pool::MemoryReservation;
+use futures::{Stream, TryStreamExt};
 use itertools::Itertools;
 use parquet::arrow::ArrowWriter;
 use parquet::file::metadata::KeyValue;
@@ -84,6 +85,23 @@ impl PieceWriter {
             upload: None,
             memory: files.memory().reserve("Runfold file writer"),
         }
+    }
+
+    /// Charges its buffers to `memory` instead.
+    pub fn charged_to(self, memory: MemoryReservation) -> Self {
+        Self { memory, ..self }
+    }
+
+    /// Writes a stream as one piece.
+    pub async fn write_piece(
+        &mut self,
+        segment: u16,
+        mut batches: impl Stream<Item = Result<RecordBatch>> + Unpin,
+    ) -> Result<()> {
+        while let Some(batch) = batches.try_next().await? {
+            self.write(segment, &batch).await?;
+        }
+        self.seal(segment).await
     }
 
     /// Adds rows to the segment's current piece.

@@ -45,6 +45,13 @@ pub fn encode(offset: u64, first_commit: u64, writer: u64, records: &[&[u8]]) ->
 impl<'a> Frame<'a> {
     /// The intact frame at the start of `bytes`, which lie at `offset` in their file.
     pub fn decode(bytes: &'a [u8], offset: u64) -> Option<Self> {
+        Self::with_intact_header(bytes, offset)
+            .filter(|(frame, checksum)| crc32fast::hash(frame.payload) == *checksum)
+            .map(|(frame, _)| frame)
+    }
+
+    /// The frame with its payload not yet verified, and the checksum that the payload should have.
+    fn with_intact_header(bytes: &'a [u8], offset: u64) -> Option<(Self, u32)> {
         let (header, rest) = bytes.split_at_checked(HEADER_BYTES)?;
         let mut fields = header.strip_prefix(MAGIC)?;
         let (format, first_commit, _writer, length) =
@@ -54,7 +61,7 @@ impl<'a> Frame<'a> {
             return None;
         }
         let payload = rest.get(..length.try_into().ok()?)?;
-        (crc32fast::hash(payload) == payload_checksum).then_some(Self { format, first_commit, payload })
+        Some((Self { format, first_commit, payload }, payload_checksum))
     }
 
     pub fn len(&self) -> usize {
@@ -62,8 +69,11 @@ impl<'a> Frame<'a> {
     }
 }
 
-/// Whether an intact frame starts anywhere in `bytes`. If one follows a bad frame, that was no torn write.
-pub fn any_in(bytes: &[u8], offset: u64) -> bool {
-    bytes.contains(&MAGIC[0])
-        && (0..bytes.len()).any(|at| bytes[at] == MAGIC[0] && Frame::decode(&bytes[at..], offset + at as u64).is_some())
+/// Whether `bytes`, which start with no intact frame, could be one interrupted write and then zeros.
+pub fn could_be_torn(bytes: &[u8], offset: u64) -> bool {
+    let is_blank = |bytes: &[u8]| bytes.iter().fold(0, |any, byte| any | byte) == 0;
+    match Frame::with_intact_header(bytes, offset) {
+        Some((frame, _)) => is_blank(&bytes[frame.len()..]),
+        None => is_blank(bytes) || (0..bytes.len()).all(|at| Frame::decode(&bytes[at..], offset + at as u64).is_none()),
+    }
 }

@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::frame::{self, Frame};
 use super::record::{self, Record};
 use crate::error::{Error, ErrorKind, Result};
-use crate::storage::layout::{LOG, MANIFESTS, check_format, numbered};
+use crate::storage::layout::{CLOSED, LOG, MANIFESTS, check_format, numbered};
 use crate::storage::{Action, Files, Snapshot, Tail};
 
 /// A writer's checkpoint can delete files under a reader, so an error must repeat to be believed.
@@ -41,6 +41,20 @@ impl Replay {
         let (replay, snapshot) = outcome?;
         *self = replay;
         Ok(snapshot)
+    }
+
+    /// [`Self::catch_up`] from nothing. The log must reach the last clean close, or its end has been lost.
+    pub async fn open(&mut self, files: &Arc<Files>) -> Result<Snapshot> {
+        let closed_at = match files.store().read(CLOSED, 0).await? {
+            Some(bytes) => {
+                Frame::decode(&bytes, 0)
+                    .ok_or_else(|| Error::damaged(files.store().describe(CLOSED), "its checksum does not match"))?
+                    .first_commit
+            }
+            None => 0,
+        };
+        let snapshot = self.catch_up(files, &Snapshot::default()).await?;
+        if snapshot.commit < closed_at { Err(self.missing(files, snapshot.commit + 1)) } else { Ok(snapshot) }
     }
 
     async fn attempt(&self, files: &Arc<Files>, snapshot: &Snapshot) -> Result<(Self, Snapshot)> {
@@ -125,7 +139,7 @@ impl Replay {
         let torn_at_most = if files.store().is_remote() {
             bytes.is_empty() && self.offset > 0
         } else {
-            !frame::any_in(bytes, self.offset)
+            frame::could_be_torn(bytes, self.offset)
         };
         if torn_at_most {
             Ok(())

@@ -1,0 +1,73 @@
+//! Expressions over time that DataFusion would get wrong or fail on. It takes text, dates and
+//! `date_trunc` through nanoseconds, which end in 2262, and compares across zones in UTC.
+
+use arrow::datatypes::{DataType, TimeUnit};
+use datafusion::common::tree_node::Transformed;
+use datafusion::common::{DFSchema, ScalarValue, plan_err};
+use datafusion::error::Result;
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator, lit};
+
+use crate::functions::{UTC, differs_from_arrow, time_bucket, timestamp_cast};
+
+/// Rewrites one expression, keeping its type. It must run before type coercion.
+pub fn rewrite(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let changed = match &mut expr {
+        Expr::Cast(cast) => {
+            let to = cast.field.data_type().clone();
+            let differs = matches!(to, DataType::Timestamp(..))
+                && cast.expr.get_type(schema).is_ok_and(|from| differs_from_arrow(&from, &to));
+            if differs {
+                expr = timestamp_cast(std::mem::take(&mut *cast.expr), to);
+            }
+            differs
+        }
+        Expr::BinaryExpr(BinaryExpr {
+            left,
+            op: Operator::Eq | Operator::NotEq | Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq,
+            right,
+        }) => compare_as(left, [&mut **right], schema) || compare_as(right, [&mut **left], schema),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Plus | Operator::Minus, right }) => {
+            let has_time = matches!(right.as_literal(), Some(ScalarValue::IntervalMonthDayNano(Some(interval))) if interval.nanoseconds % 86_400_000_000_000 != 0);
+            if has_time && matches!(left.get_type(schema), Ok(DataType::Date32)) {
+                return plan_err!("a date can't hold the hours of that interval; cast {left} to TIMESTAMP first");
+            }
+            false
+        }
+        Expr::Between(between) => compare_as(&between.expr, [&mut *between.low, &mut *between.high], schema),
+        Expr::InList(list) => compare_as(&list.expr, &mut list.list, schema),
+        Expr::ScalarFunction(call) if call.name() == "date_trunc" => {
+            truncate_by_bucket(&call.args, schema).map(|bucket| expr = bucket).is_some()
+        }
+        _ => false,
+    };
+    Ok(Transformed::new_transformed(expr, changed))
+}
+
+/// If `time` is a timestamp, reads the text, dates and wall clocks that it is compared with in its zone.
+fn compare_as<'a>(time: &Expr, others: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema) -> bool {
+    let (Ok(DataType::Timestamp(unit, zone)), mut changed) = (time.get_type(schema), false) else { return false };
+    for other in others {
+        let unit = match other.get_type(schema) {
+            Ok(text) if text.is_string() && other.as_literal().is_some() => unit.max(TimeUnit::Microsecond),
+            Ok(DataType::Date32) => unit.min(TimeUnit::Microsecond),
+            Ok(DataType::Timestamp(own_unit, None)) if zone.as_deref().is_some_and(|zone| zone != UTC) => own_unit,
+            _ => continue,
+        };
+        (*other, changed) = (timestamp_cast(std::mem::take(other), DataType::Timestamp(unit, zone.clone())), true);
+    }
+    changed
+}
+
+/// The `time_bucket` that equals a `date_trunc`, where DataFusion's own has no path for all years.
+fn truncate_by_bucket(arguments: &[Expr], schema: &DFSchema) -> Option<Expr> {
+    let [unit, time] = arguments else { return None };
+    let DataType::Timestamp(TimeUnit::Microsecond, zone) = time.get_type(schema).ok()? else { return None };
+    let width = match unit.as_literal()?.try_as_str()??.to_ascii_lowercase().as_str() {
+        "quarter" => "3 months".to_owned(),
+        unit @ ("week" | "month" | "year") => format!("1 {unit}"),
+        unit @ ("hour" | "day") if zone.is_some() => format!("1 {unit}"),
+        _ => return None,
+    };
+    let zone = zone.filter(|zone| &**zone != UTC).map(|zone| lit(&*zone));
+    Some(time_bucket([lit(width), time.clone()].into_iter().chain(zone).collect()))
+}
