@@ -74,6 +74,14 @@ impl Session {
 
     /// Runs SQL and says what the last statement gave. It stops at the first error.
     pub async fn execute(&self, sql: &str) -> Result<Outcome> {
+        // Planning recurses, and the caller's thread may have a small stack. Unoptimized code needs far more.
+        const STACK_BYTES: usize = if cfg!(debug_assertions) { 16 << 20 } else { 1 << 20 };
+        let mut script = Box::pin(self.execute_script(sql));
+        std::future::poll_fn(|task| stacker::maybe_grow(STACK_BYTES, 4 * STACK_BYTES, || script.as_mut().poll(task)))
+            .await
+    }
+
+    async fn execute_script(&self, sql: &str) -> Result<Outcome> {
         let statements = dialect::parse(sql).inspect_err(|_| self.fail_transaction())?;
         let mut outcome = Outcome::Done;
         for statement in statements {

@@ -13,7 +13,7 @@ pub const MAX_SQL_BYTES: usize = 16 << 20;
 /// Parentheses, subqueries and the like, one inside another.
 pub const MAX_NESTING: usize = 64;
 /// Operators in one expression, along its deepest path.
-const MAX_OPERATORS: usize = 500;
+const MAX_OPERATORS: usize = 256;
 /// Joins, set operations and subqueries in one statement.
 const MAX_RELATIONS: usize = 200;
 
@@ -28,7 +28,10 @@ pub fn check_size(sql: &str) -> Result<()> {
 /// One pair of brackets, or the statement itself.
 #[derive(Default)]
 struct Level {
-    /// In the current list item.
+    /// The ANDs and ORs of the current list item, and the deepest of the terms that they have ended.
+    terms: usize,
+    deepest_term: usize,
+    /// In the current term.
     operators: usize,
     deepest_child: usize,
     /// Of the items before it.
@@ -39,7 +42,7 @@ struct Level {
 
 impl Level {
     fn depth(&self) -> usize {
-        self.deepest_item.max(self.operators + self.deepest_child)
+        self.deepest_item.max(self.terms + self.deepest_term.max(self.operators + self.deepest_child))
     }
 
     fn next_item(&mut self, in_from: bool) {
@@ -59,6 +62,10 @@ pub fn check_shape(tokens: &[TokenWithSpan]) -> Result<()> {
                 level.next_item(level.in_from);
             }
             (_, WHEN | THEN | WHERE | HAVING | BY) => level.next_item(false),
+            (_, AND | OR) => {
+                level.deepest_term = level.deepest_term.max(level.operators + level.deepest_child);
+                (level.terms, level.operators, level.deepest_child) = (level.terms + 1, 0, 0);
+            }
             (_, FROM) => level.in_from = true,
             (Token::LParen | Token::LBracket | Token::LBrace, _) => outer.push(std::mem::take(&mut level)),
             (Token::RParen | Token::RBracket | Token::RBrace, _) => {
@@ -72,8 +79,8 @@ pub fn check_shape(tokens: &[TokenWithSpan]) -> Result<()> {
             }
             (
                 _,
-                NOT | AND | OR | XOR | IS | IN | LIKE | ILIKE | SIMILAR | RLIKE | REGEXP | BETWEEN | AT | COLLATE
-                | OPERATOR | OVERLAPS | DIV | NULL | MEMBER | PIVOT | UNPIVOT,
+                NOT | XOR | IS | IN | LIKE | ILIKE | SIMILAR | RLIKE | REGEXP | BETWEEN | AT | COLLATE | OPERATOR
+                | OVERLAPS | DIV | NULL | MEMBER | PIVOT | UNPIVOT,
             ) => level.operators += 1,
             (Token::Word(_), _) => continue,
             _ => level.operators += 1,

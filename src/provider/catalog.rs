@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::catalog::view::ViewTable;
 use datafusion::catalog::{CatalogProvider, CatalogProviderList, SchemaProvider, TableProvider};
 use datafusion::datasource::listing::{ListingTable, ListingTableConfig, ListingTableConfigExt, ListingTableUrl};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::TableType;
 
 use super::system::SystemSchema;
+use super::view::inlined;
 use super::{Access, TableSource, ViewSource};
 use crate::dialect::{self, CATALOG, SCHEMA};
 use crate::error::{Result, refuse};
@@ -60,10 +60,7 @@ impl Catalog {
                 }
                 .statement_state();
                 let plan = dialect::replan(&state, &def.query).await.and_then(|plan| dialect::analyze(&state, plan));
-                Ok(Arc::new(ViewTable::new(
-                    plan.map_err(|error| error.within(format!("view {}", def.name)))?,
-                    Some(def.query.sql.clone()),
-                )))
+                Ok(inlined(plan.map_err(|error| error.within(format!("view {}", def.name)))?, def.query.sql.clone())?)
             }
         }
     }

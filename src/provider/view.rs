@@ -11,7 +11,9 @@ use datafusion::common::{Column, DFSchema};
 use datafusion::error::Result;
 use datafusion::logical_expr::dml::InsertOp;
 use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{Expr, Operator, TableProviderFilterPushDown, TableType};
+use datafusion::logical_expr::{
+    Expr, LogicalPlan, LogicalPlanBuilder, Operator, TableProviderFilterPushDown, TableType,
+};
 use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 
@@ -22,6 +24,14 @@ use crate::exec::debug_as_name;
 use crate::storage::{Content, prune};
 use crate::table::segment_holding;
 use crate::view::{CompiledView, FinalAggregateExec, KeyFilter, RunScanExec, Shape};
+
+/// A view that DataFusion plans as part of the query that reads it.
+pub fn inlined(plan: LogicalPlan, sql: String) -> Result<Arc<dyn TableProvider>> {
+    // The planner drops a view's ORDER BY unless a limit is above it. The optimizer drops this one, which limits nothing.
+    let sorts = plan.exists(|node| Ok(matches!(node, LogicalPlan::Sort(_))))?;
+    let plan = if sorts { LogicalPlanBuilder::from(plan).limit(0, None)?.build()? } else { plan };
+    Ok(Arc::new(ViewTable::new(plan, Some(sql))))
+}
 
 pub struct ViewSource {
     access: Access,
@@ -43,7 +53,7 @@ impl ViewSource {
         Ok(match &view.direct {
             Some(shape) => Arc::new(Self { shape: shape.clone(), ..self }),
             // DataFusion inlines this plan, and pushes filters on keys through it to the groups.
-            None => Arc::new(ViewTable::new(view.read_plan(Arc::new(self))?, Some(sql))),
+            None => inlined(view.read_plan(Arc::new(self))?, sql)?,
         })
     }
 

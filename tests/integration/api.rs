@@ -180,7 +180,15 @@ async fn oversized_sql_and_slow_statements_are_cut_off() {
     ] {
         assert_eq!(db.sql(&sql).await.unwrap_err().kind(), ErrorKind::Limit, "{:.40}", sql);
     }
-    assert_eq!(number(&db, &format!("SELECT 1{}", " + 1".repeat(200))).await, 201);
+    // Just under the limits, statements run, even on this small stack.
+    assert_eq!(number(&db, &format!("SELECT 1{}", " + 1".repeat(250))).await, 251);
+    let alternatives: String = (0..250).map(|value| format!(" OR i % 1000 = {value}")).collect();
+    assert_eq!(
+        number(&db, &format!("SELECT count(*) FROM generate_series(1, 500) AS i WHERE false{alternatives}")).await,
+        249
+    );
+    assert_eq!(run(&db, &["SELECT 1"; 190].join(" UNION ALL ")).await.len(), 190);
+    assert_eq!(number(&db, &format!("{}SELECT 1{}", "SELECT * FROM (".repeat(60), ")".repeat(60))).await, 1);
     run(&db, "CREATE TABLE t (x BIGINT); SET statement_timeout = '200ms'").await;
     for sql in [
         "SELECT sum(i) FROM generate_series(1, 100000000000) AS i",

@@ -177,7 +177,7 @@ impl PieceWriter {
             Some(open) => open,
             closed => {
                 let parquet = ArrowWriter::try_new(
-                    Vec::new(),
+                    Vec::with_capacity(2 * draft.waiting_bytes),
                     Arc::clone(&self.schema),
                     Some(encoding::properties(&batches[0])?),
                 )?;
