@@ -2,8 +2,8 @@
 //!
 //! A value with an ordinal hashes to SplitMix64 of it. Text or binary of up to 12 bytes is its length
 //! as a `u32` and its zero-padded bytes, read as two little-endian words `a` and `b`, and hashes to
-//! `SplitMix64(SplitMix64(a) ^ b)`. Longer ones, wide decimals and intervals hash to XXH3-64 of their
-//! bytes, and a list or struct to XXH3-64 of its members' hashes. NULL hashes to 0.
+//! `fold(fold(a ^ MIX[0], b ^ MIX[1]), MIX[2])`. Longer ones, wide decimals and intervals hash to
+//! XXH3-64 of their bytes, and a list or struct to XXH3-64 of its members' hashes. NULL hashes to 0.
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray};
 use arrow::compute::cast;
@@ -24,11 +24,21 @@ pub fn stable_hashes(columns: &[ArrayRef]) -> Result<Vec<u64>, ArrowError> {
     Ok((0..rows).map(|row| combine(members.iter().map(|hashes| hashes[row]), &mut scratch)).collect())
 }
 
+/// SplitMix64's constants.
+const MIX: [u64; 3] = [0x9e37_79b9_7f4a_7c15, 0xbf58_476d_1ce4_e5b9, 0x94d0_49bb_1331_11eb];
+
+/// The two halves of the full product, exclusive-ored.
+#[inline]
+fn fold(left: u64, right: u64) -> u64 {
+    let product = u128::from(left) * u128::from(right);
+    product as u64 ^ (product >> 64) as u64
+}
+
 #[inline]
 fn split_mix(value: u64) -> u64 {
-    let mixed = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let mixed = (mixed ^ mixed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    let mixed = value.wrapping_add(MIX[0]);
+    let mixed = (mixed ^ mixed >> 30).wrapping_mul(MIX[1]);
+    let mixed = (mixed ^ mixed >> 27).wrapping_mul(MIX[2]);
     mixed ^ mixed >> 31
 }
 
@@ -36,7 +46,7 @@ fn byte_hashes(array: &BinaryViewArray) -> Vec<u64> {
     // A short value's view is exactly its length and padded bytes.
     let hash = |(row, &view): (usize, &u128)| {
         if view as u32 <= 12 {
-            split_mix(split_mix(view as u64) ^ (view >> 64) as u64)
+            fold(fold(view as u64 ^ MIX[0], (view >> 64) as u64 ^ MIX[1]), MIX[2])
         } else {
             xxh3_64(array.value(row))
         }

@@ -26,6 +26,11 @@ pub fn session_state(
     runtime: Arc<RuntimeEnv>,
     partitions: usize,
 ) -> Result<SessionState> {
+    if cfg!(debug_assertions) {
+        // DataFusion grows its stack when little is left. Unoptimized, a deep expression needs more than its margin.
+        recursive::set_minimum_stack_size(recursive::get_minimum_stack_size().max(2 << 20));
+        recursive::set_stack_allocation_size(recursive::get_stack_allocation_size().max(16 << 20));
+    }
     let config = SessionConfig::new()
         .with_default_catalog_and_schema(CATALOG, SCHEMA)
         .with_create_default_catalog_and_schema(false)

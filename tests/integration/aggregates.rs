@@ -226,9 +226,9 @@ async fn percentiles_stay_within_one_percent_after_a_thousand_merges() {
 #[tokio::test(flavor = "multi_thread")]
 async fn approx_distinct_has_a_standard_error_under_one_percent() {
     let db = Database::in_memory().await.unwrap();
-    for (size, groups) in [(3_000, 60), (50_000, 60)] {
+    for (size, groups, value) in [(600, 60, "i"), (3_000, 60, "'u' || i"), (50_000, 60, "i"), (20_000, 60, "i::TEXT")] {
         let estimates = format!(
-            "SELECT approx_distinct(i) AS estimate FROM generate_series(1, {}) AS i GROUP BY i % {groups}",
+            "SELECT approx_distinct({value}) AS estimate FROM generate_series(1, {}) AS i GROUP BY i % {groups}",
             size * groups
         );
         let error: f64 = run(&db, &format!("SELECT sqrt(avg(power(estimate / {size}.0 - 1, 2))) FROM ({estimates})"))

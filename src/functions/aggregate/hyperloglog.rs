@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, LargeBinaryBuilder, UInt64Array};
 use datafusion::error::Result;
-use hashbrown::HashSet;
 
 use super::{Aggregator, Rows};
 use crate::arrays::stable_hashes;
@@ -18,12 +17,10 @@ const REGISTERS: usize = 1 << INDEX_BITS;
 const MAX_RANK: usize = 64 - INDEX_BITS as usize + 1;
 const RANK_MASK: u32 = 63;
 const MAX_ENTRIES: usize = 512;
-const FEW_ENTRIES: usize = 112;
-/// The most that an entry costs in its hash set.
-const ENTRY_BYTES: usize = 46;
 
 enum Sketch {
-    Entries(HashSet<u32>),
+    /// Unsorted, and with repeats, until it is settled.
+    Entries(Vec<u32>),
     Registers(Box<[u8; REGISTERS]>),
 }
 
@@ -40,29 +37,43 @@ fn raise(registers: &mut [u8; REGISTERS], entry: u32) {
 }
 
 impl Sketch {
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Entries(entries) => size_of::<u32>() * entries.capacity(),
+            Self::Registers(_) => REGISTERS,
+        }
+    }
+
     #[inline]
     fn add(&mut self, entry: u32, bytes: &mut usize) {
         match self {
             Self::Registers(registers) => raise(registers, entry),
-            Self::Entries(entries) => {
-                if entries.len() == FEW_ENTRIES {
-                    // Growing by doubling would cost more than the inserts.
-                    entries.reserve(MAX_ENTRIES + 1 - FEW_ENTRIES);
-                }
-                *bytes += ENTRY_BYTES * usize::from(entries.insert(entry));
-                if entries.len() > MAX_ENTRIES {
-                    self.densify(bytes);
-                }
-            }
+            Self::Entries(entries) if entries.len() < entries.capacity() => entries.push(entry),
+            Self::Entries(_) => self.add_when_full(entry, bytes),
         }
     }
 
     #[cold]
-    fn densify(&mut self, bytes: &mut usize) {
+    fn add_when_full(&mut self, entry: u32, bytes: &mut usize) {
+        self.settle(false, bytes);
+        *bytes -= self.heap_bytes();
         if let Self::Entries(entries) = self {
+            // Growing fourfold keeps the sorting rare.
+            entries.reserve_exact((3 * entries.len()).clamp(4, MAX_ENTRIES / 2));
+        }
+        *bytes += self.heap_bytes();
+        self.add(entry, bytes);
+    }
+
+    /// Sorts the entries and drops repeats. They become registers if there are too many, or if `dense`.
+    fn settle(&mut self, dense: bool, bytes: &mut usize) {
+        let Self::Entries(entries) = self else { return };
+        entries.sort_unstable();
+        entries.dedup();
+        if dense || entries.len() > MAX_ENTRIES {
             let mut registers = Box::new([0; REGISTERS]);
             entries.iter().for_each(|&entry| raise(&mut registers, entry));
-            *bytes = *bytes + REGISTERS - ENTRY_BYTES * entries.len();
+            *bytes = *bytes + REGISTERS - self.heap_bytes();
             *self = Self::Registers(registers);
         }
     }
@@ -95,7 +106,7 @@ pub struct HyperLogLog {
 
 impl Aggregator for HyperLogLog {
     fn resize(&mut self, groups: usize) {
-        self.sketches.resize_with(groups, || Sketch::Entries(HashSet::new()));
+        self.sketches.resize_with(groups, || Sketch::Entries(Vec::new()));
     }
 
     fn update(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
@@ -119,7 +130,7 @@ impl Aggregator for HyperLogLog {
                     .iter()
                     .for_each(|entry| sketch.add(u32::from_le_bytes(*entry), &mut self.heap_bytes));
             }
-            sketch.densify(&mut self.heap_bytes);
+            sketch.settle(true, &mut self.heap_bytes);
             if let Sketch::Registers(registers) = sketch {
                 registers.iter_mut().zip(state).for_each(|(register, rank)| *register = (*register).max(*rank));
             }
@@ -129,13 +140,14 @@ impl Aggregator for HyperLogLog {
 
     fn state(&mut self) -> Result<Vec<ArrayRef>> {
         let mut states = LargeBinaryBuilder::new();
-        for sketch in &self.sketches {
+        for sketch in &mut self.sketches {
+            sketch.settle(false, &mut self.heap_bytes);
             match sketch {
                 Sketch::Registers(registers) => states.append_value(&registers[..]),
                 Sketch::Entries(entries) => {
-                    let mut entries: Vec<u32> = entries.iter().copied().collect();
-                    entries.sort_unstable();
-                    states.append_value(entries.into_iter().map(u32::to_le_bytes).collect::<Vec<_>>().as_flattened());
+                    states.append_value(
+                        entries.iter().map(|entry| entry.to_le_bytes()).collect::<Vec<_>>().as_flattened(),
+                    );
                 }
             }
         }
@@ -150,6 +162,7 @@ impl Aggregator for HyperLogLog {
     }
 
     fn result(&mut self) -> Result<ArrayRef> {
+        self.sketches.iter_mut().for_each(|sketch| sketch.settle(false, &mut self.heap_bytes));
         Ok(Arc::new(UInt64Array::from_iter_values(self.sketches.iter().map(|sketch| match sketch {
             Sketch::Entries(entries) => entries.len() as u64,
             Sketch::Registers(registers) => estimate(&registers[..]),
