@@ -17,6 +17,9 @@ use futures::{Stream, TryStreamExt};
 use crate::error::{Error, ErrorKind, Result};
 use crate::storage::{Piece, Pieces};
 
+/// The most rows in a batch that Runfold cuts for itself.
+pub const BATCH_ROWS: usize = 8192;
+
 pub type Batches = BoxStream<'static, Result<RecordBatch>>;
 
 pub fn properties(equivalences: EquivalenceProperties, partitions: usize) -> Arc<PlanProperties> {

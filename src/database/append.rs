@@ -48,17 +48,25 @@ impl<E: Into<Error> + 'static> IntoBatches for BoxStream<'static, Result<RecordB
     }
 }
 
-/// An append that starts when it is awaited, and gives the number of rows added.
+/// An append that starts when it is awaited, and gives the number of rows added or updated.
 #[must_use = "an append does nothing until it is awaited"]
 pub struct Append {
     pub(super) session: Session,
     pub(super) table: String,
     pub(super) batches: BoxStream<'static, Result<RecordBatch>>,
+    pub(super) on_conflict: Option<String>,
     pub(super) sequence: Option<(String, u64)>,
 }
 debug_as_name!(Append);
 
 impl Append {
+    /// Says what to do with a row whose primary key is taken, in the words that follow SQL's `ON CONFLICT`:
+    /// `"DO NOTHING"`, or `"DO UPDATE SET a = coalesce(excluded.a, t.a)"`. Rows that share a key apply in order.
+    pub fn on_conflict(mut self, clause: impl Into<String>) -> Self {
+        self.on_conflict = Some(clause.into());
+        self
+    }
+
     /// Makes a retry safe. The table remembers each writer's highest number, in the same commit as
     /// the rows; an append whose number is not higher adds nothing and gives 0. So each writer must
     /// send its appends one at a time, with rising numbers.
@@ -73,9 +81,13 @@ impl IntoFuture for Append {
     type IntoFuture = BoxFuture<'static, Result<u64>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { session, table, batches, sequence } = self;
+        let Self { session, table, batches, on_conflict, sequence } = self;
         Box::pin(async move {
-            session.as_statement(async { session.context().await?.append(&table, batches, sequence).await }).await
+            session
+                .as_statement(async {
+                    session.context().await?.append(&table, batches, on_conflict.as_deref(), sequence).await
+                })
+                .await
         })
     }
 }

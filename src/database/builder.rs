@@ -16,9 +16,10 @@ use crate::dialect;
 use crate::error::{Error, Result, refuse};
 use crate::exec::debug_as_name;
 use crate::functions::aggregate::is_builtin;
+use crate::maintenance::WallClock;
 use crate::memory::{self, MIN_LIMIT, Memory};
 use crate::provider::Shared;
-use crate::sql::TimeoutPlanner;
+use crate::sql::{Planner, register_maintenance_functions};
 use crate::storage::{DiskHook, Options, Storage, Store, remote_store};
 use crate::view::Views;
 use crate::write::Engine;
@@ -79,6 +80,7 @@ pub struct Builder {
     aggregates: Vec<AggregateUDF>,
     functions: Vec<ScalarUDF>,
     disk_hook: Option<DiskHook>,
+    clock: WallClock,
 }
 debug_as_name!(Builder);
 
@@ -96,6 +98,7 @@ impl Default for Builder {
             aggregates: Vec::new(),
             functions: Vec::new(),
             disk_hook: None,
+            clock: Arc::new(chrono::Utc::now),
         }
     }
 }
@@ -151,6 +154,12 @@ impl Builder {
         self
     }
 
+    /// Gives retention its time, in place of the system's clock.
+    pub fn clock(mut self, clock: impl Fn() -> std::time::SystemTime + Send + Sync + 'static) -> Self {
+        self.clock = Arc::new(move || clock().into());
+        self
+    }
+
     #[doc(hidden)]
     pub fn disk_hook(mut self, hook: DiskHook) -> Self {
         self.disk_hook = Some(hook);
@@ -174,7 +183,7 @@ impl Builder {
         };
         let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
         let mut state = dialect::session_state(
-            SessionStateBuilder::new().with_query_planner(Arc::new(TimeoutPlanner)),
+            SessionStateBuilder::new().with_query_planner(Arc::new(Planner)),
             Arc::clone(&runtime),
             parallelism,
         )?;
@@ -207,7 +216,11 @@ impl Builder {
             self.options,
         )
         .await?;
-        let shared = Shared::new(Arc::new(Engine { storage, views: Views::new(state.clone()), parallelism }), state);
+        let engine = Arc::new(Engine::new(storage, Views::new(state.clone()), parallelism));
+        let shared = Arc::new_cyclic(|shared| {
+            register_maintenance_functions(&mut state, shared);
+            Shared::new(engine, state, self.clock)
+        });
         Ok(Database { session: Session::new(Arc::clone(&shared)), shared })
     }
 }

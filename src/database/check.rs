@@ -15,9 +15,10 @@ use futures::TryStreamExt;
 use super::Database;
 use crate::dialect;
 use crate::error::{Error, ErrorKind, Result};
-use crate::provider::{Catalog, TableSource, ViewSource};
+use crate::provider::{Access, Catalog, TableSource, ViewSource};
 use crate::sql::Context;
-use crate::storage::View;
+use crate::storage::{Action, View};
+use crate::write::recomputed_totals;
 
 /// Floats summed in another order differ by rounding.
 const FLOAT_TOLERANCE: f64 = 1e-6;
@@ -35,13 +36,17 @@ pub struct CheckReport {
 }
 
 impl Database {
-    /// Verifies the checksums of every data file, and recomputes each continuous view from its table.
+    /// Verifies the checksums of every data file, and recomputes each continuous view from its table
+    /// and its history. An `APPEND_ONLY` view is passed over once its table has lost rows.
     /// The manifest and the log were verified when the database was opened.
     pub async fn check(&self) -> Result<CheckReport> {
         let context = self.session.context().await?;
         let (files, mut problems) = self.shared.engine.storage.verify_files(context.pin()).await;
-        let views: Vec<&View> =
-            context.pin().published().filter_map(|relation| context.pin().view(relation.id()).ok()).collect();
+        let may_differ = |view: &View| {
+            view.def.append_only && context.pin().table(view.def.table()).is_ok_and(|table| table.removals > 0)
+        };
+        let views = context.pin().published().filter_map(|relation| context.pin().view(relation.id()).ok());
+        let views: Vec<&View> = views.filter(|view| !may_differ(view)).collect();
         for view in &views {
             problems.extend(
                 compare(&context, view).await.err().map(|error| error.within(format!("view {}", view.def.name))),
@@ -70,10 +75,25 @@ async fn compare(context: &Context, stored: &View) -> Result<()> {
         let plan = if keys.is_empty() { plan } else { LogicalPlanBuilder::from(plan).sort(keys)?.build()? };
         Ok(Cursor { batches: DataFrame::new(state.clone(), plan).execute_stream().await?, rest: None })
     };
-    let groups = provider_as_source(Arc::new(ViewSource::groups(access.clone(), def, &view)));
-    let mut actual = in_key_order(LogicalPlanBuilder::scan("groups", groups, None)?.build()?).await?;
-    let mut expected =
-        in_key_order(view.recompute_plan(Arc::new(TableSource::new(access.clone(), &view.table, &state)?))?).await?;
+    let groups = |access| {
+        LogicalPlanBuilder::scan("groups", provider_as_source(Arc::new(ViewSource::groups(access, def, &view))), None)?
+            .build()
+    };
+    let mut actual = in_key_order(groups(access.clone())?).await?;
+    // DataFusion's own aggregation is the independent judge, but it knows nothing of expired rows.
+    let expected = if stored.has_history() || stored.horizon.is_some() {
+        let added = recomputed_totals(&access.shared.engine, context.pin(), def.id).await?;
+        let replace = Action::Replace {
+            relation: def.id,
+            removed: stored.totals().map(|run| run.id).collect(),
+            added,
+            purged: Default::default(),
+        };
+        groups(Access { pin: Some(context.pin().with_snapshot(context.pin().with(&[replace])?)), ..access.clone() })?
+    } else {
+        view.recompute_plan(Arc::new(TableSource::new(access.clone(), &view.table, &state)?))?
+    };
+    let mut expected = in_key_order(expected).await?;
     let differs = |how: String| Error::new(ErrorKind::Damaged, format!("it differs from its table: {how}"));
     loop {
         let (left, right) = match (actual.next().await?, expected.next().await?) {

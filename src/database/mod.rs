@@ -81,7 +81,7 @@ impl Database {
     /// If the table is absent, it is created with the first file's columns.
     pub async fn ingest(&self, table: &str, locations: &[impl AsRef<str>]) -> Result<u64> {
         let locations: Vec<String> = locations.iter().map(|location| location.as_ref().to_owned()).collect();
-        self.session.context().await?.load(table, &locations).await
+        self.session.context().await?.load(table, &locations, &Default::default()).await
     }
 
     /// A connection with its own settings, prepared statements and transaction.
@@ -100,6 +100,7 @@ impl Database {
             access: Access { shared: Arc::clone(&self.shared), pin: None, transaction: None },
             state: Arc::clone(&self.shared.state),
             names: None,
+            sources: Vec::new(),
         }
     }
 

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::datatypes::Schema;
 use datafusion::common::ScalarValue;
 use datafusion::dataframe::DataFrame;
 use datafusion::execution::SessionState;
@@ -12,13 +11,15 @@ use datafusion::sql::sqlparser::ast::{self, TransactionIsolationLevel, Transacti
 use parking_lot::Mutex;
 
 use super::{Append, IntoBatches};
-use crate::arrays::batch_of;
 use crate::dialect::{self, Statement};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, ErrorKind, Result, refuse};
 use crate::exec::{Timeout, debug_as_name};
 use crate::provider::Shared;
-use crate::sql::{Context, Outcome, parse_timeout};
+use crate::sql::{Context, Notices, Outcome, bind_conflict_parameters, modified_table, parse_timeout};
 use crate::write;
+
+/// How often a statement that commits by itself is tried, while it meets conflicts.
+const ATTEMPTS: usize = 16;
 
 struct Settings {
     state: Arc<SessionState>,
@@ -43,6 +44,7 @@ pub struct Session {
     shared: Arc<Shared>,
     settings: Arc<Mutex<Settings>>,
     progress: Arc<Mutex<Progress>>,
+    notices: Notices,
 }
 
 /// Several statements that commit together or not at all, and read one snapshot plus their own writes.
@@ -54,11 +56,11 @@ debug_as_name!(Session, Transaction);
 impl Session {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
         let settings = Settings { state: Arc::clone(&shared.state), prepared: HashMap::new() };
-        Self { shared, settings: Arc::new(Mutex::new(settings)), progress: Arc::default() }
+        Self { shared, settings: Arc::new(Mutex::new(settings)), progress: Arc::default(), notices: Arc::default() }
     }
 
     pub(super) fn sharing_settings(&self) -> Self {
-        Self { progress: Arc::default(), ..self.clone() }
+        Self { progress: Arc::default(), notices: Arc::default(), ..self.clone() }
     }
 
     pub(super) fn copying_settings(&self) -> Self {
@@ -101,7 +103,18 @@ impl Session {
 
     /// Like [`super::Database::append`], within this session's transaction if it has one.
     pub fn append(&self, table: &str, batches: impl IntoBatches) -> Append {
-        Append { session: self.clone(), table: table.to_owned(), batches: batches.into_batches(), sequence: None }
+        Append {
+            session: self.clone(),
+            table: table.to_owned(),
+            batches: batches.into_batches(),
+            on_conflict: None,
+            sequence: None,
+        }
+    }
+
+    /// What statements have remarked since the last call, such as that a clause has no effect.
+    pub fn take_notices(&self) -> Vec<String> {
+        std::mem::take(&mut self.notices.lock())
     }
 
     /// Whether `BEGIN` is still waiting for its `COMMIT` or `ROLLBACK`.
@@ -119,7 +132,7 @@ impl Session {
             Progress::Open(transaction) => Some(Arc::clone(transaction)),
             Progress::Failed => refuse!("an earlier statement of this transaction failed; end it with ROLLBACK"),
         };
-        Context::new(&self.shared, self.state(), transaction).await
+        Context::new(&self.shared, self.state(), transaction, Arc::clone(&self.notices)).await
     }
 
     fn fail_transaction(&self) {
@@ -154,7 +167,40 @@ impl Session {
         Ok(Outcome::Done)
     }
 
+    /// Outside a transaction nothing rests on a statement's snapshot, so after a conflict it simply runs
+    /// again. An insert sees to that itself, since it can't read its input twice.
     async fn run(&self, statement: Statement) -> Result<Outcome> {
+        let (modified, may_rerun) = match &statement {
+            Statement::Standard(standard) => {
+                let prepared = || self.prepared(executed_name(standard)?).ok();
+                let modified = modified_table(standard).or_else(|| modified_table(prepared()?.as_ref()));
+                let may_rerun = modified.is_some();
+                (modified, may_rerun)
+            }
+            other => {
+                (None, matches!(other, Statement::Alter(_) | Statement::Maintain { .. } | Statement::CreateView(_)))
+            }
+        };
+        if !may_rerun || self.in_transaction() {
+            return Box::pin(self.run_once(statement)).await;
+        }
+        let engine = &self.shared.engine;
+        let _updating = match modified.and_then(|name| engine.storage.snapshot().named(&name).map(|table| table.id())) {
+            Some(table) => {
+                Some(Timeout::of(self.state().config()).limit(async { Ok(engine.updaters.alone(table).await) }).await?)
+            }
+            None => None,
+        };
+        let mut attempt = 1;
+        loop {
+            match Box::pin(self.run_once(statement.clone())).await {
+                Err(error) if error.kind() == ErrorKind::Conflict && attempt < ATTEMPTS => attempt += 1,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn run_once(&self, statement: Statement) -> Result<Outcome> {
         let context = self.context().await?;
         let standard = match statement {
             Statement::Set { name, value } => return self.set(&name, value.as_deref()).map(|()| Outcome::Done),
@@ -163,14 +209,14 @@ impl Session {
         };
         match &*standard {
             ast::Statement::Prepare { name, .. } => {
-                dialect::plan_ast(&context.catalog().statement_state(), (*standard).clone()).await?;
+                plan_prepared(&context, &context.catalog().statement_state(), (*standard).clone(), &[]).await?;
                 self.settings.lock().prepared.insert(dialect::normalize(name), standard);
             }
             ast::Statement::Deallocate { name, .. } => {
                 self.prepared(name).map(|_| drop(self.settings.lock().prepared.remove(&dialect::normalize(name))))?
             }
-            ast::Statement::Execute { name: Some(name), parameters, .. } => {
-                let Some(name) = name.0.last().and_then(|part| part.as_ident()) else {
+            ast::Statement::Execute { parameters, .. } => {
+                let Some(name) = executed_name(&standard) else {
                     refuse!("EXECUTE takes the name of a prepared statement")
                 };
                 return execute_prepared(&context, *self.prepared(name)?, parameters).await;
@@ -226,7 +272,7 @@ impl Session {
     }
 
     /// Leaves the transaction, and returns what committing it would do.
-    fn end(&self) -> Result<Vec<crate::storage::Action>> {
+    fn end(&self) -> Result<Vec<write::Step>> {
         match std::mem::take(&mut *self.progress.lock()) {
             Progress::Autocommit => Ok(Vec::new()),
             Progress::Open(transaction) => Ok(transaction.end()),
@@ -235,27 +281,40 @@ impl Session {
     }
 
     async fn commit(&self) -> Result<()> {
-        self.shared.engine.commit(self.end()?).await
+        let steps = self.end()?;
+        if steps.is_empty() { Ok(()) } else { self.shared.engine.submit_steps(None, steps).await }
+    }
+}
+
+fn executed_name(statement: &ast::Statement) -> Option<&ast::Ident> {
+    if let ast::Statement::Execute { name, .. } = statement { name.as_ref()?.0.last()?.as_ident() } else { None }
+}
+
+async fn plan_prepared(
+    context: &Context,
+    state: &SessionState,
+    mut prepare: ast::Statement,
+    arguments: &[ast::Expr],
+) -> Result<logical_expr::Prepare> {
+    bind_conflict_parameters(&mut prepare, arguments);
+    match context.plan(state, datafusion::sql::parser::Statement::Statement(Box::new(prepare))).await? {
+        LogicalPlan::Statement(logical_expr::Statement::Prepare(prepared)) => Ok(prepared),
+        _ => Err(Error::internal("PREPARE was planned as something else")),
     }
 }
 
 async fn execute_prepared(context: &Context, prepare: ast::Statement, arguments: &[ast::Expr]) -> Result<Outcome> {
     let state = context.catalog().statement_state();
-    let LogicalPlan::Statement(logical_expr::Statement::Prepare(prepared)) = dialect::plan_ast(&state, prepare).await?
-    else {
-        return Err(Error::internal("PREPARE was planned as something else"));
-    };
-    if !prepared.fields.is_empty() && prepared.fields.len() != arguments.len() {
+    let has_types = matches!(&prepare, ast::Statement::Prepare { data_types, .. } if !data_types.is_empty());
+    let prepared = plan_prepared(context, &state, prepare, arguments).await?;
+    // Types that were inferred leave out the parameters of an ON CONFLICT clause.
+    if arguments.len() < prepared.fields.len() || (has_types && arguments.len() > prepared.fields.len()) {
         refuse!("the prepared statement takes {} parameters, not {}", prepared.fields.len(), arguments.len());
     }
-    let one_row = batch_of(&Arc::new(Schema::empty()), Vec::new(), 1)?;
     let value = |(at, argument): (usize, &ast::Expr)| {
         let planned = dialect::plan_constant(&state, argument.clone())?;
         let typed = prepared.fields.get(at).map_or(planned.clone(), |field| cast(planned, field.data_type().clone()));
-        Ok(ScalarValue::try_from_array(
-            &dialect::compile_constant(&state, typed)?.evaluate(&one_row)?.into_array(1)?,
-            0,
-        )?)
+        Ok(ScalarValue::try_from_array(&dialect::evaluate_constant(&state, typed)?, 0)?)
     };
     let values = arguments.iter().enumerate().map(value).collect::<Result<Vec<_>>>()?;
     context.run(state, Arc::unwrap_or_clone(prepared.input).with_param_values(values)?).await

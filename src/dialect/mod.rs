@@ -14,10 +14,13 @@ mod times;
 
 use std::sync::Arc;
 
+use arrow::array::ArrayRef;
+use arrow::datatypes::Schema;
 use datafusion::common::DFSchema;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::simplify::SimplifyContext;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::logical_expr::{EmptyRelation, Expr, LogicalPlan, LogicalPlanBuilder, Projection};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::sql::parser::Statement as DataFusionStatement;
@@ -25,11 +28,13 @@ use datafusion::sql::sqlparser::ast;
 
 pub use self::limits::MAX_SQL_BYTES;
 pub use self::parse::{
-    CopyFrom, CreateTable, CreateView, Statement, complete_statements, normalize, parse, parse_expr,
+    Alter, AlterStep, CopyFrom, CreateTable, CreateView, Job, Options, PartitionBy, Statement, TableClauses,
+    complete_statements, normalize, parse, parse_expr, parse_on_conflict, parse_query,
 };
 pub use self::semantics::{FloatKeys, WholeRowDistinctOn};
 pub use self::state::{CATALOG, SCHEMA, in_zone, session_state, set_option};
 pub use self::syntax::keep_digits;
+use crate::arrays::batch_of;
 use crate::catalog::QueryText;
 use crate::error::{Result, refuse};
 
@@ -75,15 +80,45 @@ pub fn simplify(state: &SessionState, expr: Expr, schema: &Arc<DFSchema>) -> dat
     ExprSimplifier::new(context.build()).simplify(expr)
 }
 
+/// The plan that computes `exprs` from rows of `input`, for [`compile`].
+pub fn projection(exprs: Vec<Expr>, input: DFSchema) -> Result<LogicalPlan> {
+    let rows = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: Arc::new(input) });
+    let named = exprs.into_iter().enumerate().map(|(at, expr)| expr.alias(at.to_string())).collect();
+    Ok(LogicalPlan::Projection(Projection::try_new(named, Arc::new(rows))?))
+}
+
+/// Compiles the expressions of a [`projection`].
+pub fn compile(state: &SessionState, projection: LogicalPlan) -> Result<Vec<Arc<dyn PhysicalExpr>>> {
+    let plan = analyze(state, projection)?;
+    let input = plan.inputs()[0].schema();
+    let compile = |expr: Expr| {
+        if expr.exists(|expr| {
+            Ok(matches!(expr, Expr::Placeholder(_) | Expr::AggregateFunction(_) | Expr::WindowFunction(_)))
+        })? {
+            refuse!("a parameter, aggregate or window function can't be used here: {expr}");
+        }
+        Ok(state.create_physical_expr(simplify(state, expr, input)?, input)?)
+    };
+    plan.expressions().into_iter().map(Expr::unalias).map(compile).collect()
+}
+
 /// Compiles an expression that reads no column, such as a default or a parameter.
 pub fn compile_constant(state: &SessionState, expr: Expr) -> Result<Arc<dyn PhysicalExpr>> {
-    let (plan, no_columns) = (LogicalPlanBuilder::empty(true).project([expr])?.build()?, Arc::new(DFSchema::empty()));
-    let expr = analyze(state, plan)?.expressions().remove(0).unalias();
-    Ok(state.create_physical_expr(simplify(state, expr, &no_columns)?, &no_columns)?)
+    Ok(compile(state, projection(vec![expr], DFSchema::empty())?)?.remove(0))
+}
+
+/// The value of such an expression, as an array of one.
+pub fn evaluate_constant(state: &SessionState, expr: Expr) -> Result<ArrayRef> {
+    Ok(compile_constant(state, expr)?.evaluate(&batch_of(&Arc::new(Schema::empty()), Vec::new(), 1)?)?.into_array(1)?)
+}
+
+/// Plans an expression of the columns of `input`.
+pub fn plan_expr(state: &SessionState, mut expr: ast::Expr, input: &DFSchema) -> Result<Expr> {
+    syntax::rewrite_ast(&mut expr)?;
+    Ok(state.create_logical_expr_from_sql_expr(ast::ExprWithAlias { expr, alias: None }, input)?)
 }
 
 /// Plans an expression that reads no column.
-pub fn plan_constant(state: &SessionState, mut expr: ast::Expr) -> Result<Expr> {
-    syntax::rewrite_ast(&mut expr)?;
-    Ok(state.create_logical_expr_from_sql_expr(ast::ExprWithAlias { expr, alias: None }, &DFSchema::empty())?)
+pub fn plan_constant(state: &SessionState, expr: ast::Expr) -> Result<Expr> {
+    plan_expr(state, expr, &DFSchema::empty())
 }

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::parser::{CopyToSource, Statement};
 use datafusion::sql::sqlparser::ast::{
-    DataType, Expr, FunctionArg, FunctionArguments, Ident, OrderByKind, Query, Select, SelectItem, SetExpr,
+    DataType, Expr, FunctionArg, FunctionArguments, Ident, ObjectName, OrderByKind, Query, Select, SelectItem, SetExpr,
     TableFactor, UnaryOperator, Value, Visit, VisitMut, VisitorMut, visit_expressions,
 };
 
@@ -56,6 +56,9 @@ impl VisitorMut for Rewriter {
     }
 
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        if let TableFactor::Table { name, args: Some(_), .. } = table {
+            point_from_timescale(name)?;
+        }
         if !self.mentions_value {
             series::name_column_after_alias(table);
         }
@@ -86,9 +89,26 @@ impl VisitorMut for Rewriter {
                     }
                 }
             }
+            Expr::Function(call) => point_from_timescale(&call.name)?,
             _ => {}
         }
         ControlFlow::Continue(())
+    }
+}
+
+/// Refuses TimescaleDB's management functions, with what to write instead.
+fn point_from_timescale(function: &ObjectName) -> ControlFlow<Error> {
+    const NO_REFRESH: &str = "a view made with CREATE VIEW name WITH (CONTINUOUS) AS SELECT … is always current";
+    const INSTEAD: [(&str, &str); 5] = [
+        ("create_hypertable", "write CREATE TABLE name (…) PARTITION BY RANGE (time) (EVERY (INTERVAL '1 day'))"),
+        ("add_retention_policy", "write ALTER TABLE name SET (retention = '30 days')"),
+        ("drop_chunks", "write ALTER TABLE name DROP PARTITIONS BEFORE '2026-01-01'"),
+        ("add_continuous_aggregate_policy", NO_REFRESH),
+        ("refresh_continuous_aggregate", NO_REFRESH),
+    ];
+    match INSTEAD.iter().find(|(name, _)| series::is_named(function, name)) {
+        Some((name, instead)) => ControlFlow::Break(Error::invalid(format!("there is no {name}; {instead}"))),
+        None => ControlFlow::Continue(()),
     }
 }
 
@@ -111,6 +131,11 @@ fn name_repeats(items: &mut [SelectItem]) {
     fn without_casts(expr: &Expr) -> &Expr {
         match expr {
             Expr::Nested(inner) | Expr::Cast { expr: inner, .. } => without_casts(inner),
+            // A subquery is named after its column.
+            Expr::Subquery(query) => match query.body.as_select().map(|select| &select.projection[..]) {
+                Some([SelectItem::UnnamedExpr(column)]) => without_casts(column),
+                _ => expr,
+            },
             other => other,
         }
     }

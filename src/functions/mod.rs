@@ -17,7 +17,8 @@ use datafusion::logical_expr::{Expr, ScalarUDF};
 pub use float_key::float_key;
 pub use timestamp::{cast_rounding_time, differs_from_arrow, timestamp_cast};
 
-pub use zone::Zone;
+pub use time_bucket::{BucketGrid, DEFAULT_ORIGIN_DAY, NANOS_PER_DAY, floor_to, time_bucket_grid};
+pub use zone::{Zone, ticks_per_second};
 
 /// The zone of sessions that set none, and of every stored `TIMESTAMPTZ` column.
 pub const UTC: &str = "UTC";

@@ -1,114 +1,139 @@
-//! Carrying out merges: of runs or small parts, within memory, from memory to files, or between files.
+//! Carrying out merges: of runs or parts, within memory, from memory to files, or between files.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::compute::concat_batches;
+use arrow::array::{RecordBatch, UInt64Array};
+use arrow::compute::{concat_batches, filter, filter_record_batch};
+use arrow::datatypes::UInt64Type;
+use datafusion::execution::memory_pool::MemoryReservation;
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use itertools::Itertools;
+use parking_lot::Mutex;
 
-use super::policy::{self, Pace};
+use super::sort::sorted;
 use crate::arrays::compact_batch;
 use crate::error::{Error, Result};
-use crate::exec::Batches;
+use crate::exec::{BATCH_ROWS, Batches};
 use crate::memory::Memory;
-use crate::storage::{Action, Content, Piece, PieceWriter, Pieces, Relation, Snapshot, by_segment};
-use crate::table::read_parts;
-use crate::view::merge_runs;
+use crate::storage::{Action, DeadRows, Piece, PieceWriter, Pieces, Relation, Role, Snapshot, Table, row_ids};
+use crate::table::{Projection, read_parts};
+use crate::view::RunReader;
 use crate::write::Engine;
 
-const BATCH_ROWS: usize = 8192;
-
+/// Why pieces are merged, which decides where the result goes and how much work it gets.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Place {
-    Memory,
-    Files,
+pub enum Purpose {
+    InMemory,
+    Checkpoint,
+    Compaction,
+    Smallest,
 }
 
-impl Place {
-    pub fn holds(self, piece: &Piece) -> bool {
-        piece.batch().is_some() == (self == Self::Memory)
-    }
-}
-
-/// A part this large already scans at full speed.
-fn is_small_part(part: &Piece) -> bool {
-    part.rows < 1 << 15 && part.bytes < if part.batch().is_some() { 1 << 18 } else { 1 << 22 }
-}
-
-/// The sets of pieces in `place` that are due to be merged, at most one in each segment.
-pub fn due(relation: &Relation, place: Place, pace: Pace) -> Vec<Pieces> {
-    let candidates = || {
-        relation
-            .pieces()
-            .filter(|piece| place.holds(piece) && (matches!(relation, Relation::View(_)) || is_small_part(piece)))
-    };
-    if candidates().nth(1).is_none() {
-        return Vec::new();
-    }
-    let chosen = |pieces: Pieces| {
-        policy::choose(&pieces.iter().map(|piece| piece.bytes).collect_vec(), pace)
-            .into_iter()
-            .map(|at| Arc::clone(&pieces[at]))
-            .collect_vec()
-    };
-    by_segment(candidates()).into_iter().map(chosen).filter(|set| !set.is_empty()).collect()
-}
-
-/// Merges each set, whose pieces share a segment, into one piece in `place`.
+/// Merges each set into one piece, or none if nothing is left of it.
 pub async fn merge_sets(
     engine: &Engine,
     snapshot: &Snapshot,
     relation: &Relation,
     sets: Vec<Pieces>,
-    place: Place,
-) -> Result<Action> {
+    purpose: Purpose,
+) -> Result<Vec<Action>> {
+    let memory = match purpose {
+        Purpose::Checkpoint => Memory::unlimited("Runfold checkpoint"),
+        _ => engine.storage.files().memory().reserve("Runfold compaction"),
+    };
+    let merge = Merge { engine, snapshot, relation, purpose, memory, purged: Arc::default() };
     // A registered aggregate may panic. That is a failure to show and retry like any other.
-    let merging = AssertUnwindSafe(try_merge_sets(engine, snapshot, relation, sets, place).boxed()).catch_unwind();
+    let merging = AssertUnwindSafe(merge.run(sets).boxed()).catch_unwind();
     merging.await.unwrap_or_else(|_| Err(Error::internal(format!("merging {} panicked", relation.name()))))
 }
 
-async fn try_merge_sets(
-    engine: &Engine,
-    snapshot: &Snapshot,
-    relation: &Relation,
-    sets: Vec<Pieces>,
-    place: Place,
-) -> Result<Action> {
-    let files = engine.storage.files();
-    let view = if let Relation::View(view) = relation { Some(engine.views.get(snapshot, view.def.id)?) } else { None };
-    let (content, schema) = match &view {
-        Some(view) => (Content::Runs, &view.layout.schema),
-        None => (Content::Parts, &snapshot.table(relation.id())?.def.schema),
-    };
-    let columns: Arc<[usize]> = (0..schema.fields().len()).collect();
-    let is_checkpoint = place == Place::Files && sets.iter().flatten().all(|piece| Place::Memory.holds(piece));
-    let memory = if is_checkpoint {
-        Memory::unlimited("Runfold checkpoint")
-    } else {
-        files.memory().reserve("Runfold compaction")
-    };
-    let (mut writer, mut added) = (PieceWriter::new(files, content, schema).charged_to(memory.new_empty()), Vec::new());
-    for set in &sets {
-        let merged: Batches = match &view {
-            Some(view) => merge_runs(&view.layout, set, memory.new_empty())?,
-            None => read_parts(set.clone(), Arc::clone(&columns), Arc::clone(schema), BATCH_ROWS)
-                .map_ok(|(_, batch)| batch)
-                .boxed(),
+struct Merge<'a> {
+    engine: &'a Engine,
+    snapshot: &'a Snapshot,
+    relation: &'a Relation,
+    purpose: Purpose,
+    memory: MemoryReservation,
+    purged: Arc<Mutex<DeadRows>>,
+}
+
+impl Merge<'_> {
+    async fn run(self, sets: Vec<Pieces>) -> Result<Vec<Action>> {
+        let (id, files) = (self.relation.id(), self.engine.storage.files());
+        let (kind, schema) = match self.relation {
+            Relation::Table(table) => (Role::PART, table.def.part_schema()),
+            _ => (Role::Run, Arc::clone(&self.engine.views.get(self.snapshot, id)?.layout.schema)),
         };
-        let segment = set[0].segment;
-        if place == Place::Memory {
-            let batches: Vec<RecordBatch> = merged.try_collect().await?;
-            added.push(Piece::in_memory(segment, compact_batch(&concat_batches(schema, &batches)?)?));
-        } else {
-            writer.write_piece(segment, merged).await?;
+        let mut writer = PieceWriter::new(files, kind, &schema)
+            .charged_to(self.memory.new_empty())
+            .smallest(self.purpose == Purpose::Smallest);
+        let (mut added, mut has_result) = (Vec::new(), Vec::new());
+        for set in &sets {
+            let (role, merged) =
+                if let Relation::Table(table) = self.relation { self.parts(table, set)? } else { self.runs(set)? };
+            if self.purpose == Purpose::InMemory {
+                let batch = concat_batches(&schema, &merged.try_collect::<Vec<RecordBatch>>().await?)?;
+                added.extend((batch.num_rows() > 0).then_some(Piece::in_memory(
+                    set[0].place,
+                    role,
+                    compact_batch(&batch)?,
+                )));
+                has_result.push(batch.num_rows() > 0);
+            } else {
+                writer.set_role(role);
+                has_result.push(writer.write_piece(set[0].place, merged).await? > 0);
+            }
         }
+        added.extend(writer.finish().await?);
+        let replace = |sets: &[Pieces], added: Pieces| Action::Replace {
+            relation: id,
+            removed: sets.iter().flatten().map(|piece| piece.id).collect(),
+            added,
+            purged: self.purged.lock().clone(),
+        };
+        if kind.is_part() {
+            return Ok(vec![replace(&sets, added)]);
+        }
+        // Each run must take the place of its own set.
+        let mut added = added.into_iter();
+        Ok(sets
+            .chunks(1)
+            .zip(has_result)
+            .map(|(set, has_result)| replace(set, added.by_ref().take(has_result.into()).collect()))
+            .collect())
     }
-    added.extend(writer.finish().await?);
-    Ok(Action::Replace {
-        relation: relation.id(),
-        removed: sets.iter().flatten().map(|piece| piece.id).collect(),
-        added,
-    })
+
+    fn runs(&self, set: &Pieces) -> Result<(Role, Batches)> {
+        let (stored, view) =
+            (self.snapshot.view(self.relation.id())?, self.engine.views.get(self.snapshot, self.relation.id())?);
+        // A view that is being filled has yet to get its oldest runs.
+        let oldest = stored
+            .runs
+            .iter()
+            .find(|run| run.place == set[0].place)
+            .filter(|_| self.snapshot.is_published(self.relation));
+        let revises_older =
+            oldest.is_none_or(|oldest| oldest.id != set[0].id) && set.iter().any(|run| run.role == Role::Revision);
+        let role = if revises_older { Role::Revision } else { Role::Run };
+        let reader = RunReader::whole(&view.layout).passing(view.within_horizon(stored.horizon)?);
+        Ok((role, reader.merge(set, role, self.memory.new_empty())?))
+    }
+
+    fn parts(&self, table: &Table, set: &Pieces) -> Result<(Role, Batches)> {
+        let (dead, purged) = (table.dead.clone(), Arc::clone(&self.purged));
+        let purge = move |(place, rows): (_, RecordBatch)| {
+            let Some(is_dead) = dead.at(place).map(|dead| dead.contains_each(row_ids(&rows))) else { return Ok(rows) };
+            let gone = filter(rows.column(rows.num_columns() - 1), &is_dead.clone().into())?;
+            let gone: &UInt64Array = arrow::array::AsArray::as_primitive::<UInt64Type>(&gone);
+            purged.lock().edit(place, |ids| ids.insert(gone.values()));
+            Ok(filter_record_batch(&rows, &(!&is_dead).into())?)
+        };
+        let projection = Projection::whole(&table.def);
+        let schema = Arc::clone(&projection.schema);
+        let live =
+            read_parts(set.clone(), &DeadRows::default(), projection, BATCH_ROWS).map(move |rows| purge(rows?)).boxed();
+        if table.def.sort_key.is_empty() || matches!(self.purpose, Purpose::InMemory | Purpose::Checkpoint) {
+            return Ok((Role::PART, live));
+        }
+        Ok((Role::SORTED_PART, sorted(self.engine, &table.def, schema, live, self.memory.new_empty())?))
+    }
 }

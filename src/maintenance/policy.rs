@@ -3,10 +3,12 @@
 //! Merging is size-tiered: a piece is merged only with others that together are not much smaller,
 //! so each byte is rewritten, and each segment holds pieces, in numbers that grow with the logarithm.
 
+use std::ops::Range;
+
 /// Below this, pieces count as one size. Rewriting so little is nearly free.
 const SMALLEST_TIER_BYTES: u64 = 1 << 14;
 /// A merge holds a block of each input in memory.
-const MAX_INPUTS: usize = 64;
+pub const MAX_INPUTS: usize = 64;
 
 /// How eager background work is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,22 +21,20 @@ pub enum Pace {
     Closing,
 }
 
-/// Which of the pieces with these sizes to merge into one; none if no merge is due.
-pub fn choose(sizes: &[u64], pace: Pace) -> Vec<usize> {
+/// Which neighbours among pieces of these sizes to merge into one; none if no merge is due.
+pub fn choose(sizes: &[u64], pace: Pace) -> Range<usize> {
     let (min_inputs, max_imbalance) = if pace == Pace::Idle { (2, 4) } else { (4, 1) };
-    let mut ascending: Vec<usize> = (0..sizes.len()).collect();
-    ascending.sort_by_key(|&piece| sizes[piece]);
-    let (mut smaller, mut count) = (0, 0);
-    for (at, &piece) in ascending.iter().enumerate().take(MAX_INPUTS) {
-        let size = sizes[piece].max(SMALLEST_TIER_BYTES);
-        if size <= max_imbalance * smaller {
-            count = at + 1;
+    let mut longest = 0..0;
+    for start in 0..sizes.len() {
+        let (mut total, mut largest) = (0, 0);
+        for (count, size) in (1..=MAX_INPUTS).zip(sizes[start..].iter().map(|size| *size.max(&SMALLEST_TIER_BYTES))) {
+            (total, largest) = (total + size, largest.max(size));
+            if count >= min_inputs && count > longest.len() && largest <= max_imbalance * (total - largest) {
+                longest = start..start + count;
+            }
         }
-        smaller += size;
     }
-    ascending.truncate(if count >= min_inputs { count } else { 0 });
-    ascending.sort_unstable();
-    ascending
+    longest
 }
 
 /// Whether a log of this many commits and bytes is worth a checkpoint before one is strictly due.
@@ -54,9 +54,9 @@ mod tests {
 
     #[test]
     fn small_runs_merge_without_the_large_one() {
-        assert_eq!(choose(&[500 * MB, MB, MB, MB], Pace::Busy), [] as [usize; 0]);
-        assert_eq!(choose(&[MB, 500 * MB, MB, MB, MB], Pace::Busy), [0, 2, 3, 4]);
-        assert_eq!(choose(&[500 * MB, MB, MB], Pace::Idle), [1, 2]);
+        assert!(choose(&[500 * MB, MB, MB, MB], Pace::Busy).is_empty());
+        assert_eq!(choose(&[MB, 500 * MB, MB, MB, MB, MB], Pace::Busy), 2..6);
+        assert_eq!(choose(&[500 * MB, MB, MB], Pace::Idle), 1..3);
     }
 
     #[test]
@@ -64,8 +64,9 @@ mod tests {
         let (mut sizes, mut rewritten, mut most) = (Vec::new(), 0, 0);
         for _ in 0..10_000 {
             sizes.push(MB);
-            let merged: u64 = choose(&sizes, Pace::Busy).into_iter().rev().map(|piece| sizes.remove(piece)).sum();
-            sizes.extend((merged > 0).then_some(merged));
+            let chosen = choose(&sizes, Pace::Busy);
+            let merged: u64 = sizes[chosen.clone()].iter().sum();
+            sizes.splice(chosen, (merged > 0).then_some(merged));
             (rewritten, most) = (rewritten + merged, most.max(sizes.len()));
         }
         assert!(most <= 16, "{most} runs");

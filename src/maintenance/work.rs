@@ -6,15 +6,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use chrono::{DateTime, Utc};
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::compact::{Place, due, merge_sets};
-use super::policy::{self, Pace};
+use super::compact::{Purpose, merge_sets};
+use super::due::{Lane, due, is_fragmented, mergeable, to_vacuum};
+use super::policy::{self, MAX_INPUTS, Pace};
+use super::retention;
 use crate::catalog::Id;
 use crate::error::{Error, ErrorKind, Result};
-use crate::storage::{Action, Relation, Snapshot, by_segment};
+use crate::storage::{Action, Pieces, Relation, Snapshot};
 use crate::write::Engine;
 
 /// A checkpoint writes files for this many tables and views, and for any other with more than
@@ -32,10 +35,18 @@ enum Task {
     Collect,
     MergeInMemory(Id),
     MergeFiles(Id),
+    Clock,
+    Retention(Id),
 }
+
+/// Gives the wall clock's time.
+pub type WallClock = Arc<dyn Fn() -> DateTime<Utc> + Send + Sync>;
 
 pub struct Work {
     pub engine: Arc<Engine>,
+    pub clock: WallClock,
+    /// For each [`Lane`], held by whoever is working on its pieces. A checkpoint works on those in memory.
+    lanes: [tokio::sync::Mutex<()>; 2],
     /// The tasks whose latest attempt failed.
     failures: Mutex<BTreeMap<Task, (Error, Instant)>>,
     /// Merges of each view since the database was opened.
@@ -47,9 +58,11 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn new(engine: Arc<Engine>) -> Self {
+    pub fn new(engine: Arc<Engine>, clock: WallClock) -> Self {
         Self {
             engine,
+            clock,
+            lanes: Default::default(),
             failures: Mutex::default(),
             merges: Mutex::default(),
             readers_block_garbage: AtomicBool::new(false),
@@ -64,8 +77,13 @@ impl Work {
     /// A current failure that concerns these tables and views, or any of them if none is given.
     pub fn failure(&self, concerning: &[Id]) -> Option<Error> {
         let (snapshot, mut failures) = (self.engine.storage.snapshot(), self.failures.lock());
-        let subject =
-            |task: &Task| if let Task::MergeInMemory(id) | Task::MergeFiles(id) = task { Some(*id) } else { None };
+        let subject = |task: &Task| {
+            if let Task::MergeInMemory(id) | Task::MergeFiles(id) | Task::Retention(id) = task {
+                Some(*id)
+            } else {
+                None
+            }
+        };
         failures.retain(|task, _| subject(task).is_none_or(|id| snapshot.relation(id).is_ok()));
         failures
             .iter()
@@ -77,7 +95,7 @@ impl Work {
     fn record(&self, task: Task, what: &str, outcome: Result<()>) -> bool {
         let mut failures = self.failures.lock();
         match &outcome {
-            // A conflict means that the table or view is gone.
+            // A conflict means that the table or view, or the pieces, are gone.
             Err(error) if error.kind() != ErrorKind::Conflict => {
                 let error = error.clone().within(format!("background {what} failed"));
                 if failures.insert(task, (error.clone(), Instant::now())).is_none() {
@@ -105,20 +123,18 @@ impl Work {
         !matches!(relation, Relation::View(_)) || self.engine.views.get(snapshot, relation.id()).is_ok()
     }
 
-    /// Does the merges that are due in `place`. Returns whether it did any.
-    pub async fn merge(&self, place: Place, pace: Pace) -> bool {
+    /// Does the merges that are due in `lane`. Returns whether it did any.
+    pub async fn merge(&self, lane: Lane, pace: Pace) -> bool {
         let storage = &self.engine.storage;
-        if place == Place::Files && storage.check_writable().is_err() {
+        if lane == Lane::Files && storage.check_writable().is_err() {
             return false;
         }
+        let _lane = self.lanes[lane as usize].lock().await;
         let (snapshot, mut merged) = (storage.snapshot(), false);
         for relation in snapshot.relations() {
-            let sets = due(relation, place, pace);
-            let task = if place == Place::Memory {
-                Task::MergeInMemory(relation.id())
-            } else {
-                Task::MergeFiles(relation.id())
-            };
+            let sets = due(relation, lane, pace);
+            let task =
+                if lane == Lane::Memory { Task::MergeInMemory(relation.id()) } else { Task::MergeFiles(relation.id()) };
             if sets.is_empty() && pace == Pace::Idle {
                 self.failures.lock().remove(&task);
             }
@@ -128,54 +144,147 @@ impl Work {
             {
                 continue;
             }
-            let outcome = match (merge_sets(&self.engine, &snapshot, relation, sets, place).await, place) {
-                (Ok(replace), Place::Memory) => storage.swap(vec![replace]).await,
-                (Ok(replace), Place::Files) => storage.commit(vec![replace]).await.map(drop),
-                (Err(error), _) => Err(error),
-            };
-            if self.record(task, &format!("compaction of {}", relation.name()), outcome) {
-                *self.merges.lock().entry(relation.id()).or_default() += 1;
-                merged = true;
-            }
+            let outcome = self
+                .merge_now(
+                    &snapshot,
+                    relation,
+                    sets,
+                    if lane == Lane::Memory { Purpose::InMemory } else { Purpose::Compaction },
+                )
+                .await;
+            merged |= self.record(task, &format!("compaction of {}", relation.name()), outcome);
         }
         merged
     }
 
-    /// Checkpoints if the log calls for it. Must not run beside a merge in memory, whose inputs it shares.
+    async fn merge_now(
+        &self,
+        snapshot: &Snapshot,
+        relation: &Relation,
+        sets: Vec<Pieces>,
+        purpose: Purpose,
+    ) -> Result<()> {
+        let (storage, replacements) =
+            (&self.engine.storage, merge_sets(&self.engine, snapshot, relation, sets, purpose).await?);
+        if purpose == Purpose::InMemory {
+            drop(storage.swap(replacements).await?)
+        } else {
+            drop(storage.commit(replacements).await?)
+        }
+        if matches!(relation, Relation::View(_)) {
+            let mut merges = self.merges.lock();
+            if !merges.contains_key(&relation.id()) {
+                merges.retain(|view, _| snapshot.relation(*view).is_ok());
+            }
+            *merges.entry(relation.id()).or_default() += 1;
+        }
+        Ok(())
+    }
+
+    /// Merges the runs of views and frees the dead rows of tables, now. With `full` it rewrites everything, compressed.
+    pub async fn vacuum(&self, relations: &[Id], full: bool) -> Result<()> {
+        let storage = &self.engine.storage;
+        storage.check_writable()?;
+        self.apply_retentions().await;
+        let lane = self.lanes[Lane::Memory as usize].lock().await;
+        storage.checkpoint(|snapshot| self.flush(snapshot, relations)).await?;
+        drop(lane);
+        let _lane = self.lanes[Lane::Files as usize].lock().await;
+        for &id in relations {
+            loop {
+                let snapshot = storage.snapshot();
+                let Ok(relation) = snapshot.relation(id) else { break };
+                // A merge takes only so many runs, so very many need several rounds.
+                let is_last = !matches!(relation, Relation::View(_))
+                    || mergeable(relation, Lane::Files).iter().all(|runs| runs.len() <= MAX_INPUTS);
+                let (sets, purpose) = (
+                    to_vacuum(relation, full && is_last),
+                    if full && is_last { Purpose::Smallest } else { Purpose::Compaction },
+                );
+                match if sets.is_empty() { Ok(()) } else { self.merge_now(&snapshot, relation, sets, purpose).await } {
+                    // Some of the pieces were dropped meanwhile.
+                    Err(error) if error.kind() == ErrorKind::Conflict => {}
+                    Err(error) => return Err(error),
+                    Ok(()) if is_last => break,
+                    Ok(()) => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops the partitions, and hides the groups, that are past their retention.
+    pub async fn apply_retentions(&self) {
+        let storage = &self.engine.storage;
+        if storage.check_writable().is_err() {
+            return;
+        }
+        let _lane = self.lanes[Lane::Files as usize].lock().await;
+        let now = retention::note_time(&self.engine, (self.clock)()).await;
+        self.record(Task::Clock, "retention", now.clone().map(drop));
+        let (snapshot, Ok(now)) = (storage.snapshot(), now) else { return };
+        for relation in snapshot.relations().filter(|relation| retention::has_retention(relation)) {
+            // Expiry must keep the history of every view, so it waits for a program that has their functions.
+            let views = snapshot.table(relation.id()).map_or(&[][..], |table| &table.views);
+            if self.can_merge(&snapshot, relation)
+                && views.iter().all(|view| self.engine.views.get(&snapshot, *view).is_ok())
+            {
+                let outcome = retention::apply(&self.engine, &snapshot, relation, now).await;
+                self.record(Task::Retention(relation.id()), &format!("retention of {}", relation.name()), outcome);
+            }
+        }
+        self.failures.lock().retain(|task, _| !matches!(task, Task::Retention(id) if !snapshot.relation(*id).is_ok_and(retention::has_retention)));
+    }
+
+    /// Checkpoints if the log calls for it.
     pub async fn checkpoint(&self, pace: Pace) {
         let storage = &self.engine.storage;
-        let tail = storage.tail().borrow().clone();
+        let _lane = self.lanes[Lane::Memory as usize].lock().await;
+        let (tail, snapshot) = (storage.tail().borrow().clone(), storage.snapshot());
+        let fragmented = snapshot
+            .relations()
+            .filter(|relation| is_fragmented(relation, pace) && self.can_merge(&snapshot, relation))
+            .map(Relation::id)
+            .collect_vec();
+        drop(snapshot);
         let helps_garbage = storage.files().garbage().needs_checkpoint()
             || (pace != Pace::Busy && self.readers_block_garbage.swap(false, Ordering::Relaxed));
         let is_due = storage.checkpoints_due(&tail) > 0
             || policy::wants_checkpoint(tail.commits, tail.bytes, pace)
             || tail.failure.is_some()
-            || helps_garbage;
+            || helps_garbage
+            || !fragmented.is_empty();
         if is_due
             && storage.check_writable().is_ok()
-            && self.record(Task::Checkpoint, "checkpoint", storage.checkpoint(|snapshot| self.flush(snapshot)).await)
+            && self.record(
+                Task::Checkpoint,
+                "checkpoint",
+                storage.checkpoint(|snapshot| self.flush(snapshot, &fragmented)).await,
+            )
         {
             self.failures.lock().retain(|task, _| !matches!(task, Task::MergeInMemory(_)));
         }
     }
 
-    async fn flush(&self, snapshot: Arc<Snapshot>) -> Result<Vec<Action>> {
+    /// `urgent` are flushed however little they have in memory.
+    async fn flush(&self, snapshot: Arc<Snapshot>, urgent: &[Id]) -> Result<Vec<Action>> {
         let in_memory =
-            |relation: &Relation| relation.pieces().filter(|piece| Place::Memory.holds(piece)).cloned().collect_vec();
+            |relation: &Relation| relation.pieces().filter(|piece| Lane::Memory.holds(piece)).cloned().collect_vec();
         let sized = snapshot
             .relations()
             .map(|relation| (in_memory(relation).iter().map(|piece| piece.bytes.max(1)).sum::<u64>(), relation));
         let largest_first =
             sized.filter(|(bytes, _)| *bytes > 0).sorted_by_key(|(bytes, _)| Reverse(*bytes)).enumerate();
         let flushed = largest_first.filter(|(rank, (bytes, relation))| {
-            (*rank < ALWAYS_FLUSHED || *bytes > INLINE_BYTES) && self.can_merge(&snapshot, relation)
+            (*rank < ALWAYS_FLUSHED || *bytes > INLINE_BYTES || urgent.contains(&relation.id()))
+                && self.can_merge(&snapshot, relation)
         });
         let jobs = flushed
             .map(|(_, (_, relation))| {
-                merge_sets(&self.engine, &snapshot, relation, by_segment(&in_memory(relation)), Place::Files)
+                merge_sets(&self.engine, &snapshot, relation, mergeable(relation, Lane::Memory), Purpose::Checkpoint)
             })
             .collect_vec();
-        stream::iter(jobs).buffer_unordered(CONCURRENT_FLUSHES).try_collect().await
+        stream::iter(jobs).buffer_unordered(CONCURRENT_FLUSHES).try_concat().await
     }
 
     pub async fn collect_garbage(&self) {

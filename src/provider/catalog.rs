@@ -11,6 +11,7 @@ use datafusion::logical_expr::TableType;
 use super::system::SystemSchema;
 use super::view::inlined;
 use super::{Access, TableSource, ViewSource};
+use crate::catalog::Source;
 use crate::dialect::{self, CATALOG, SCHEMA};
 use crate::error::{Result, refuse};
 use crate::exec::debug_as_name;
@@ -18,6 +19,8 @@ use crate::storage::{Relation, Snapshot};
 use crate::write::store_for;
 
 pub const SYSTEM: &str = "system";
+/// A schema in which an `UPDATE` or `DELETE` finds its table with row ids.
+pub const TARGET: &str = "__runfold_target";
 
 /// Serves as the list of catalogs, the catalog, and its `public` schema.
 #[derive(Clone)]
@@ -27,6 +30,8 @@ pub struct Catalog {
     pub state: Arc<SessionState>,
     /// Where names are looked up. Without one, in the latest snapshot.
     pub names: Option<Arc<Snapshot>>,
+    /// The tables as the ordinary view that is being planned knows them.
+    pub sources: Vec<Source>,
 }
 debug_as_name!(Catalog);
 
@@ -47,7 +52,10 @@ impl Catalog {
     pub async fn provider(&self, snapshot: &Arc<Snapshot>, relation: &Relation) -> Result<Arc<dyn TableProvider>> {
         let access = self.access.clone();
         match relation {
-            Relation::Table(table) => Ok(Arc::new(TableSource::new(access, &table.def, &self.state)?)),
+            Relation::Table(table) => {
+                let known = self.sources.iter().map(|source| &source.table).find(|known| known.id == table.def.id);
+                Ok(Arc::new(TableSource::new(access, known.unwrap_or(&table.def), &self.state)?))
+            }
             Relation::View(view) => {
                 ViewSource::groups(access, &view.def, &self.access.shared.engine.views.get(snapshot, view.def.id)?)
                     .into_view()
@@ -57,6 +65,7 @@ impl Catalog {
                     access,
                     state: Arc::new(dialect::in_zone(&self.state, &def.query.time_zone)?),
                     names: Some(Arc::clone(snapshot)),
+                    sources: def.sources.clone(),
                 }
                 .statement_state();
                 let plan = dialect::replan(&state, &def.query).await.and_then(|plan| dialect::analyze(&state, plan));
@@ -104,8 +113,29 @@ impl CatalogProvider for Catalog {
         match name {
             SCHEMA => Some(Arc::new(self.clone())),
             SYSTEM => Some(Arc::new(SystemSchema(self.access.clone()))),
+            TARGET if self.names.is_some() => Some(Arc::new(Targets(self.clone()))),
             _ => None,
         }
+    }
+}
+
+struct Targets(Catalog);
+debug_as_name!(Targets);
+
+#[async_trait]
+impl SchemaProvider for Targets {
+    fn table_names(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn table_exist(&self, _: &str) -> bool {
+        false
+    }
+
+    async fn table(&self, name: &str) -> datafusion::error::Result<Option<Arc<dyn TableProvider>>> {
+        let snapshot = self.0.snapshot();
+        let Some(Relation::Table(table)) = snapshot.named(name) else { return Ok(None) };
+        Ok(Some(Arc::new(TableSource::new(self.0.access.clone(), &table.def, &self.0.state)?.with_row_ids())))
     }
 }
 

@@ -13,11 +13,11 @@ use datafusion::catalog::Session;
 use datafusion::execution::SessionState;
 use parking_lot::Mutex;
 
-pub use self::catalog::{Catalog, SYSTEM};
+pub use self::catalog::{Catalog, SYSTEM, TARGET};
 pub use self::table::TableSource;
 pub use self::view::ViewSource;
 use crate::error::Result;
-use crate::maintenance::Maintenance;
+use crate::maintenance::{Maintenance, WallClock};
 use crate::storage::Pin;
 use crate::write::{Engine, Transaction};
 
@@ -35,13 +35,13 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(engine: Arc<Engine>, state: SessionState) -> Arc<Self> {
-        Arc::new(Self {
-            maintenance: Maintenance::start(Arc::clone(&engine)),
+    pub fn new(engine: Arc<Engine>, state: SessionState, clock: WallClock) -> Self {
+        Self {
+            maintenance: Maintenance::start(Arc::clone(&engine), clock),
             engine,
             state: Arc::new(state),
             statements: Mutex::default(),
-        })
+        }
     }
 }
 

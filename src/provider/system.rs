@@ -1,8 +1,8 @@
-//! `system.views`, `system.runs` and `system.parts`.
+//! `system.tables`, `system.views`, `system.runs` and `system.parts`.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, BooleanArray, Int64Array, RecordBatch, StringArray};
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{SchemaProvider, Session, TableProvider};
@@ -14,15 +14,11 @@ use itertools::Itertools;
 
 use super::{Access, Shared};
 use crate::exec::debug_as_name;
-use crate::storage::{Piece, Relation, Snapshot, View};
+use crate::storage::{Piece, Relation, Role, Snapshot, Table, View};
 
 type Contents = fn(&Shared, &Snapshot) -> Result<RecordBatch>;
 
-const TABLES: [(&str, Contents); 3] = [
-    ("views", views),
-    ("runs", |_, snapshot| pieces(snapshot, "view_name", |relation| matches!(relation, Relation::View(_)))),
-    ("parts", |_, snapshot| pieces(snapshot, "table_name", |relation| matches!(relation, Relation::Table(_)))),
-];
+const TABLES: [(&str, Contents); 4] = [("tables", tables), ("views", views), ("runs", runs), ("parts", parts)];
 
 fn text<T>(rows: &[T], value: impl Fn(&T) -> Option<String>) -> ArrayRef {
     Arc::new(rows.iter().map(value).collect::<StringArray>())
@@ -32,43 +28,102 @@ fn number<T>(rows: &[T], value: impl Fn(&T) -> u64) -> ArrayRef {
     Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| value(row) as i64)))
 }
 
-fn batch<const N: usize>(columns: [(&str, ArrayRef); N]) -> Result<RecordBatch> {
-    Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, values)| (name, values, true)))?)
+fn flag<T>(rows: &[T], value: impl Fn(&T) -> bool) -> ArrayRef {
+    Arc::new(rows.iter().map(|row| Some(value(row))).collect::<BooleanArray>())
+}
+
+fn batch<'a>(columns: impl IntoIterator<Item = (&'a str, ArrayRef)>) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|(name, values)| (name, values, true)))?)
+}
+
+fn tables(shared: &Shared, snapshot: &Snapshot) -> Result<RecordBatch> {
+    let tables: Vec<&Table> = snapshot.published().filter_map(|relation| snapshot.table(relation.id()).ok()).collect();
+    let names = |table: &Table, columns: &[_]| (!columns.is_empty()).then(|| table.def.names_of(columns));
+    let holding_off = snapshot.clock.is_some_and(|clock| clock.doubted.is_some());
+    batch([
+        ("name", text(&tables, |table| Some(table.def.name.clone()))),
+        ("row_count", number(&tables, |table| table.rows())),
+        ("dead_rows", number(&tables, |table| table.dead.len())),
+        ("parts", number(&tables, |table| table.parts.len() as u64)),
+        ("bytes", number(&tables, |table| table.parts.iter().map(|part| part.bytes).sum())),
+        ("primary_key", text(&tables, |table| names(table, &table.def.primary_key))),
+        ("distributed_by", text(&tables, |table| names(table, &table.def.distributed_by))),
+        (
+            "sort_key",
+            text(&tables, |table| names(table, &table.def.sort_key.iter().map(|sort| sort.column).collect_vec())),
+        ),
+        ("partitioned_by", text(&tables, |table| names(table, &[table.def.partitioning?.column]))),
+        ("expired_before", text(&tables, |table| table.def.show_partition(table.expired_before?))),
+        ("retention", text(&tables, |table| Some(table.def.retention.as_ref()?.text.clone()))),
+        ("retention_on_hold", flag(&tables, |table| holding_off && table.def.retention.is_some())),
+        ("analyzed", flag(&tables, |table| table.statistics.is_some())),
+        ("error", text(&tables, |table| Some(shared.maintenance.work.failure(&[table.def.id])?.to_string()))),
+    ])
 }
 
 fn views(shared: &Shared, snapshot: &Snapshot) -> Result<RecordBatch> {
     let views: Vec<&View> = snapshot.published().filter_map(|relation| snapshot.view(relation.id()).ok()).collect();
     let work = &shared.maintenance.work;
     let error = |view: &&View| {
-        work.failure(&[view.def.id, view.def.table]).or_else(|| shared.engine.views.get(snapshot, view.def.id).err())
+        work.failure(&[view.def.id, view.def.table()]).or_else(|| shared.engine.views.get(snapshot, view.def.id).err())
+    };
+    let horizon = |view: &&View| {
+        let (_, value) = shared.engine.views.get(snapshot, view.def.id).ok()?.horizon_value(view.horizon).ok()??;
+        arrow::util::display::array_value_to_string(&value.to_array().ok()?, 0).ok()
     };
     batch([
         ("name", text(&views, |view| Some(view.def.name.clone()))),
-        ("table_name", text(&views, |view| Some(snapshot.relation(view.def.table).ok()?.name().to_owned()))),
-        ("runs", number(&views, |view| view.runs.len() as u64)),
-        ("stored_rows", number(&views, |view| view.runs.iter().map(|run| run.rows).sum())),
+        ("table_name", text(&views, |view| Some(snapshot.relation(view.def.table()).ok()?.name().to_owned()))),
+        ("runs", number(&views, |view| view.totals().count() as u64)),
+        ("stored_rows", number(&views, |view| view.totals().map(|run| run.rows).sum())),
         ("bytes", number(&views, |view| view.runs.iter().map(|run| run.bytes).sum())),
         ("merges", number(&views, |view| work.merge_count(view.def.id))),
+        ("append_only", flag(&views, |view| view.def.append_only)),
+        ("has_history", flag(&views, |view| view.has_history())),
+        ("retention", text(&views, |view| Some(view.retention.as_ref()?.text.clone()))),
+        ("horizon", text(&views, horizon)),
+        ("analyzed", flag(&views, |view| view.statistics.is_some())),
         ("error", text(&views, |view| error(view).map(|error| error.to_string()))),
         ("time_zone", text(&views, |view| Some(view.def.query.time_zone.clone()))),
         ("definition", text(&views, |view| Some(view.def.query.sql.clone()))),
     ])
 }
 
-fn pieces(snapshot: &Snapshot, owner: &str, wanted: fn(&Relation) -> bool) -> Result<RecordBatch> {
+type Listed<'a> = (&'a Relation, &'a Arc<Piece>);
+
+fn runs(_: &Shared, snapshot: &Snapshot) -> Result<RecordBatch> {
+    let is_view = |relation: &Relation| matches!(relation, Relation::View(_));
+    pieces(snapshot, "view_name", is_view, |runs| vec![("history", flag(runs, |(_, run)| run.place.is_history()))])
+}
+
+fn parts(_: &Shared, snapshot: &Snapshot) -> Result<RecordBatch> {
+    let partition = |(table, part): &Listed| snapshot.table(table.id()).ok()?.def.show_partition(part.place.partition);
+    let is_sorted = |(_, part): &Listed| matches!(part.role, Role::Part { sorted: true, .. });
+    let is_table = |relation: &Relation| matches!(relation, Relation::Table(_));
+    pieces(snapshot, "table_name", is_table, |parts| {
+        vec![("partition_start", text(parts, partition)), ("sorted", flag(parts, is_sorted))]
+    })
+}
+
+fn pieces(
+    snapshot: &Snapshot,
+    owner: &str,
+    wanted: fn(&Relation) -> bool,
+    more: impl Fn(&[Listed]) -> Vec<(&'static str, ArrayRef)>,
+) -> Result<RecordBatch> {
     let relations = snapshot.published().filter(|relation| wanted(relation));
-    let rows: Vec<(&str, &Arc<Piece>)> =
-        relations.flat_map(|relation| relation.pieces().map(|piece| (relation.name(), piece))).collect();
-    let files = |piece: &Piece| piece.blocks().iter().map(|block| block.file.name()).dedup().join(" ");
-    batch([
-        (owner, text(&rows, |(name, _)| Some(name.to_string()))),
+    let rows: Vec<Listed> =
+        relations.flat_map(|relation| relation.pieces().map(move |piece| (relation, piece))).collect();
+    let shared = [
+        (owner, text(&rows, |(relation, _)| Some(relation.name().to_owned()))),
         ("id", text(&rows, |(_, piece)| Some(piece.id.to_string()))),
-        ("segment", number(&rows, |(_, piece)| piece.segment.into())),
+        ("segment", number(&rows, |(_, piece)| piece.place.segment.into())),
         ("row_count", number(&rows, |(_, piece)| piece.rows)),
         ("bytes", number(&rows, |(_, piece)| piece.bytes)),
         ("blocks", number(&rows, |(_, piece)| piece.blocks().len() as u64)),
-        ("files", text(&rows, |(_, piece)| piece.batch().is_none().then(|| files(piece)))),
-    ])
+        ("files", text(&rows, |(_, piece)| piece.batch().is_none().then(|| piece.file_names().join(" ")))),
+    ];
+    batch(shared.into_iter().chain(more(&rows)))
 }
 
 pub struct SystemSchema(pub Access);

@@ -14,6 +14,8 @@ use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{
     Expr, LogicalPlan, LogicalPlanBuilder, Operator, TableProviderFilterPushDown, TableType,
 };
+use datafusion::physical_expr::conjunction_opt;
+use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 
@@ -21,9 +23,9 @@ use super::Access;
 use crate::catalog::ViewDef;
 use crate::error::refuse;
 use crate::exec::debug_as_name;
-use crate::storage::{Content, prune};
+use crate::storage::{Role, prune};
 use crate::table::segment_holding;
-use crate::view::{CompiledView, FinalAggregateExec, KeyFilter, RunScanExec, Shape};
+use crate::view::{CompiledView, FinalAggregateExec, KeyFilter, RunReader, RunScanExec, Shape};
 
 /// A view that DataFusion plans as part of the query that reads it.
 pub fn inlined(plan: LogicalPlan, sql: String) -> Result<Arc<dyn TableProvider>> {
@@ -62,21 +64,30 @@ impl ViewSource {
             .filter(|source| *source < self.view.layout.key_count)
     }
 
-    fn key_filter(&self, session: &dyn Session, filters: &[Expr], keys: &SchemaRef) -> Result<Option<KeyFilter>> {
-        let Some(filter) = conjunction(filters.to_vec()) else { return Ok(None) };
-        let text = filter.to_string();
-        let on_keys = filter.transform_up(|expr| {
-            let key = expr.try_as_col().and_then(|column| self.key_of(column));
-            Ok(key.map_or(Transformed::no(expr), |key| {
-                Transformed::yes(Column::new_unqualified(keys.field(key).name()).into())
-            }))
-        })?;
-        let fixes_a_key = filters.iter().any(|filter| matches!(filter, Expr::BinaryExpr(test) if test.op == Operator::Eq && test.left.try_as_col().is_some()));
-        Ok(Some(KeyFilter {
-            expr: session.create_physical_expr(on_keys.data, &DFSchema::try_from(Arc::clone(keys))?)?,
-            text,
-            fixes_a_key,
-        }))
+    fn key_filter(
+        &self,
+        session: &dyn Session,
+        filters: &[Expr],
+        keys: &SchemaRef,
+        horizon: Option<i64>,
+    ) -> Result<Option<KeyFilter>> {
+        let compile = |filter: Expr| {
+            let on_keys = filter.transform_up(|expr| {
+                let key = expr.try_as_col().and_then(|column| self.key_of(column));
+                Ok(key.map_or(Transformed::no(expr), |key| {
+                    Transformed::yes(Column::new_unqualified(keys.field(key).name()).into())
+                }))
+            })?;
+            session.create_physical_expr(on_keys.data, &DFSchema::try_from(Arc::clone(keys))?)
+        };
+        let fixed_key = |filter: &Expr| match filter {
+            Expr::BinaryExpr(test) if test.op == Operator::Eq => self.key_of(test.left.try_as_col()?),
+            _ => None,
+        };
+        let (asked, recent) = (conjunction(filters.to_vec()), self.view.within_horizon(horizon)?);
+        let text = asked.iter().map(Expr::to_string).chain(recent.iter().map(ToString::to_string)).join(" AND ");
+        let expr = conjunction_opt(recent.into_iter().chain(asked.map(compile).transpose()?));
+        Ok(expr.map(|expr| KeyFilter { expr, text, fixed_keys: filters.iter().filter_map(fixed_key).collect() }))
     }
 }
 
@@ -131,20 +142,19 @@ impl TableProvider for ViewSource {
         };
         let segment = segment_holding(&self.view.table, name_of, filters);
         let runs =
-            stored.runs.iter().filter(|run| segment.is_none_or(|segment| run.segment == segment)).cloned().collect();
-        let filter = self.key_filter(session, filters, &keys)?;
-        let runs = prune(runs, Content::Runs, &keys, filter.as_ref().map(|filter| &filter.expr)).await?;
+            stored.totals().filter(|run| segment.is_none_or(|segment| run.place.segment == segment)).cloned().collect();
+        let filter = self.key_filter(session, filters, &keys, stored.horizon)?;
+        let predicate = filter
+            .as_ref()
+            .and_then(|filter| PruningPredicateBuilder::new().with_file_schema(keys).build(Arc::clone(&filter.expr)));
+        let runs = prune(runs, predicate.as_deref()).await?;
 
         let columns = projection.cloned().unwrap_or_else(|| (0..self.shape.sources.len()).collect());
         let aggregate_of = |column: &usize| self.shape.sources[*column].checked_sub(layout.key_count);
-        // With no keys, the row count keeps the batches from having no columns.
-        let wanted = columns
-            .iter()
-            .filter_map(aggregate_of)
-            .chain((layout.key_count == 0).then_some(0))
-            .sorted()
-            .dedup()
-            .collect_vec();
+        // With no keys, the row count keeps the batches from having no columns. Revisions are marked in it.
+        let needs_count = layout.key_count == 0 || runs.iter().any(|run| run.role == Role::Revision);
+        let wanted =
+            columns.iter().filter_map(aggregate_of).chain(needs_count.then_some(0)).sorted().dedup().collect_vec();
         let source = |column: &usize| {
             aggregate_of(column).map_or(self.shape.sources[*column], |at| {
                 layout.key_count + wanted.partition_point(|other| *other < at)
@@ -155,7 +165,8 @@ impl TableProvider for ViewSource {
             sources: columns.iter().map(source).collect(),
         };
         let memory = self.access.shared.engine.storage.files().memory().reserve("Runfold view scan");
-        let scan = RunScanExec::new(Arc::clone(&pin), stored, runs, layout.select(&wanted)?, filter, memory);
+        let scan =
+            RunScanExec::new(Arc::clone(&pin), stored, runs, RunReader::selecting(layout, &wanted)?, filter, memory);
         Ok(Arc::new(FinalAggregateExec::new(scan, shape, self.view.distribution_keys.is_none())))
     }
 

@@ -33,13 +33,19 @@ impl Shell {
 
     pub async fn run_statement(&self, sql: &str) -> Result {
         let started = Instant::now();
-        match self.session.execute(sql).await? {
+        let outcome = self.session.execute(sql).await?;
+        for notice in self.session.take_notices().iter().filter(|_| !self.quiet) {
+            note(format_args!("Notice: {}", output::escape_controls(notice)));
+        }
+        match outcome {
             Outcome::Rows(frame) => {
                 let rows =
                     output::print(frame.execute_stream().await.map_err(runfold::Error::from)?, self.format).await?;
                 self.report(started, format_args!(", {}", counted(rows, "row")));
             }
             Outcome::Inserted(rows) => self.report_inserted(started, rows),
+            Outcome::Updated(rows) => self.report(started, format_args!(", {} updated", counted(rows, "row"))),
+            Outcome::Deleted(rows) => self.report(started, format_args!(", {} deleted", counted(rows, "row"))),
             Outcome::Exported(rows) => self.report(started, format_args!(", {} written", counted(rows, "row"))),
             _ => self.report(started, format_args!("")),
         }

@@ -10,15 +10,15 @@ use datafusion::logical_expr::{Expr as Planned, ExprSchemable, LogicalPlan, Valu
 use datafusion::sql::sqlparser::ast::{self, Expr, SelectItem, SetExpr, TableObject, Value};
 use futures::{StreamExt, stream};
 
-use super::ddl::{nullable, table_def};
+use super::table::{nullable, table_def};
 use super::{Context, Outcome, api_name, relation_name, values};
 use crate::catalog::TableDef;
 use crate::dialect::{self, CopyFrom};
 use crate::error::{Result, refuse};
 use crate::exec::Batches;
-use crate::storage::Action;
+use crate::storage::Edit;
 use crate::table::Conform;
-use crate::write::{Destination, find_files, read_files};
+use crate::write::{Destination, OnConflict, find_files, read_files};
 
 impl Context {
     /// Inserts rows of plain literals and returns their number. For any other insert it returns
@@ -80,19 +80,33 @@ impl Context {
             _ => None,
         };
         match batch {
-            Some(batch) => self.insert_by_name(&destination, stream::iter([Ok(batch)]).boxed(), None).await.map(Some),
+            Some(batch) => {
+                let on_conflict = self.on_conflict(table, insert.on.take(), false)?;
+                self.insert_by_name(&destination, stream::iter([Ok(batch)]).boxed(), &on_conflict, None).await.map(Some)
+            }
             None => Ok(None),
         }
     }
 
-    pub async fn append(&self, table: &str, batches: Batches, sequence: Option<(String, u64)>) -> Result<u64> {
-        self.insert_by_name(&self.destination(&api_name(&self.pin, table)?)?, batches, sequence).await
+    pub async fn append(
+        &self,
+        table: &str,
+        batches: Batches,
+        on_conflict: Option<&str>,
+        sequence: Option<(String, u64)>,
+    ) -> Result<u64> {
+        let (destination, clause) = (
+            self.destination(&api_name(&self.pin, table)?)?,
+            on_conflict.map(dialect::parse_on_conflict).transpose()?.flatten(),
+        );
+        self.insert_by_name(&destination, batches, &self.on_conflict(&destination.table, clause, true)?, sequence).await
     }
 
     async fn insert_by_name(
         &self,
         destination: &Destination,
         batches: Batches,
+        on_conflict: &OnConflict,
         sequence: Option<(String, u64)>,
     ) -> Result<u64> {
         let (catalog, table) = (self.catalog.clone(), Arc::clone(&destination.table));
@@ -109,7 +123,7 @@ impl Context {
             };
             known.insert((batch.schema(), conform)).1.apply(&batch)
         };
-        destination.insert(vec![batches.map(fit).boxed()], sequence, self.timeout()).await
+        destination.insert(vec![batches.map(fit).boxed()], on_conflict, sequence, self.timeout()).await
     }
 
     pub(super) async fn copy_from(&self, copy: CopyFrom) -> Result<Outcome> {
@@ -119,12 +133,12 @@ impl Context {
             }
         }
         let name = relation_name(&copy.table)?;
-        self.destination(&name)?;
-        self.load(&name, &[copy.location]).await.map(Outcome::Inserted)
+        let on_conflict = self.on_conflict(&self.destination(&name)?.table, copy.on_conflict, true)?;
+        self.load(&name, &[copy.location], &on_conflict).await.map(Outcome::Inserted)
     }
 
     /// Loads Parquet files in one commit, creating the table from the first if it is absent.
-    pub async fn load(&self, table: &str, locations: &[String]) -> Result<u64> {
+    pub async fn load(&self, table: &str, locations: &[String], on_conflict: &OnConflict) -> Result<u64> {
         self.engine().storage.check_writable()?;
         let (name, state) = (api_name(&self.pin, table)?, self.catalog.statement_state());
         let files = find_files(state.runtime_env(), locations).await?;
@@ -135,25 +149,23 @@ impl Context {
             }
             Some(_) => None,
         };
+        // Which of two rows with one key comes first matters, so they must be read in order.
+        let readers = if matches!(on_conflict, OnConflict::Fail) { self.engine().parallelism } else { 1 };
         let fill = |destination: Destination| async move {
             destination
-                .insert(read_files(&state, &destination.table, files, self.engine().parallelism)?, None, self.timeout())
+                .insert(read_files(&state, &destination.table, files, readers)?, on_conflict, None, self.timeout())
                 .await
         };
         match new_table {
-            Some(table) => self.create_and_fill(vec![Action::CreateTable(Arc::clone(&table))], &table, fill).await,
+            Some(table) => self.create_and_fill(vec![Edit::CreateTable(Arc::clone(&table))], &table, fill).await,
             None => fill(self.destination(&name)?).await,
         }
     }
 }
 
 fn has_no_other_clause(insert: &ast::Insert) -> bool {
-    let modifies = insert.or.is_some()
-        || insert.ignore
-        || insert.overwrite
-        || insert.replace_into
-        || insert.on.is_some()
-        || insert.partitioned.is_some();
+    let modifies =
+        insert.or.is_some() || insert.ignore || insert.overwrite || insert.replace_into || insert.partitioned.is_some();
     let extends = insert.returning.is_some()
         || insert.output.is_some()
         || insert.settings.is_some()
@@ -162,7 +174,7 @@ fn has_no_other_clause(insert: &ast::Insert) -> bool {
 }
 
 /// Spells out `DEFAULT`, and keeps a decimal's digits.
-fn prepare_value(value: &mut Expr, table: &TableDef, target: usize) -> Result<()> {
+pub(super) fn prepare_value(value: &mut Expr, table: &TableDef, target: usize) -> Result<()> {
     if matches!(value, Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("default"))
     {
         *value = table.columns[target].default.as_deref().map_or(Ok(Expr::value(Value::Null)), dialect::parse_expr)?;
@@ -174,32 +186,25 @@ fn prepare_value(value: &mut Expr, table: &TableDef, target: usize) -> Result<()
 }
 
 /// Storing 1.7 in an integer column gives 2, as in PostgreSQL. DataFusion's cast would give 1.
-pub(super) fn round_into_integers(mut plan: LogicalPlan) -> Result<LogicalPlan> {
-    fn round_casts(node: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
-        let schema =
-            node.inputs().first().map_or_else(|| Arc::new(DFSchema::empty()), |input| Arc::clone(input.schema()));
-        let round_cast = |mut expr: Planned| {
-            let value = if let Planned::Alias(alias) = &mut expr { &mut *alias.expr } else { &mut expr };
-            if let Planned::Cast(cast) = value
-                && cast.field.data_type().is_integer()
-                && cast.expr.get_type(&schema).is_ok_and(|from: DataType| from.is_floating() || from.is_decimal())
-            {
-                *cast.expr = round(vec![std::mem::take(&mut *cast.expr)]);
-            }
-            Ok(Transformed::yes(expr))
-        };
-        let values_too = |input: LogicalPlan| match input {
-            LogicalPlan::Values(Values { schema, values }) => {
-                // The table checks NOT NULL, and can name the column.
-                let schema = Arc::new(nullable(schema.as_arrow()).try_into()?);
-                round_casts(LogicalPlan::Values(Values { schema, values })).map(Transformed::yes)
-            }
-            other => Ok(Transformed::no(other)),
-        };
-        node.map_expressions(round_cast)?.data.map_children(values_too)?.data.recompute_schema()
-    }
-    if let LogicalPlan::Dml(insert) = &mut plan {
-        insert.input = Arc::new(round_casts(LogicalPlan::clone(&insert.input))?);
-    }
-    Ok(plan)
+pub(super) fn round_into_integers(node: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
+    let schema = node.inputs().first().map_or_else(|| Arc::new(DFSchema::empty()), |input| Arc::clone(input.schema()));
+    let round_cast = |mut expr: Planned| {
+        let value = if let Planned::Alias(alias) = &mut expr { &mut *alias.expr } else { &mut expr };
+        if let Planned::Cast(cast) = value
+            && cast.field.data_type().is_integer()
+            && cast.expr.get_type(&schema).is_ok_and(|from: DataType| from.is_floating() || from.is_decimal())
+        {
+            *cast.expr = round(vec![std::mem::take(&mut *cast.expr)]);
+        }
+        Ok(Transformed::yes(expr))
+    };
+    let values_too = |input: LogicalPlan| match input {
+        LogicalPlan::Values(Values { schema, values }) => {
+            // The table checks NOT NULL, and can name the column.
+            let schema = Arc::new(nullable(schema.as_arrow()).try_into()?);
+            round_into_integers(LogicalPlan::Values(Values { schema, values })).map(Transformed::yes)
+        }
+        other => Ok(Transformed::no(other)),
+    };
+    node.map_expressions(round_cast)?.data.map_children(values_too)?.data.recompute_schema()
 }

@@ -1,28 +1,41 @@
 //! Carrying out statements against one snapshot.
 
+mod alter;
 mod ddl;
 mod insert;
+mod maintain;
+mod modify;
+mod planner;
+mod table;
 mod timeout;
+mod upsert;
 mod values;
 
 use std::sync::Arc;
 
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::UInt64Type;
 use datafusion::common::TableReference;
 use datafusion::dataframe::DataFrame;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use datafusion::physical_plan::collect;
 use datafusion::prelude::SessionContext;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast::{self, ObjectName};
 
-pub use self::timeout::{TimeoutPlanner, parse_timeout};
+pub use self::maintain::register_maintenance_functions;
+pub use self::modify::modified_table;
+pub use self::planner::Planner;
+pub use self::timeout::parse_timeout;
+pub use self::upsert::bind_conflict_parameters;
 use crate::catalog::TableDef;
-use crate::dialect::{self, CATALOG, SCHEMA, Statement};
+use crate::dialect::{CATALOG, SCHEMA, Statement};
 use crate::error::{Result, refuse};
 use crate::exec::Timeout;
 use crate::provider::{Access, Catalog, SYSTEM, Shared};
 use crate::storage::{Action, Pin, Relation};
-use crate::write::{Destination, Engine, IngestExec, Transaction, count_batch, store_for};
+use crate::write::{Destination, Engine, IngestExec, Operation, Transaction, count_batch, store_for};
 
 /// What a statement gave.
 #[derive(Debug)]
@@ -30,8 +43,12 @@ use crate::write::{Destination, Engine, IngestExec, Transaction, count_batch, st
 pub enum Outcome {
     /// A query. It runs when the frame is collected or streamed, against the statement's snapshot.
     Rows(Box<DataFrame>),
-    /// This many rows were added to a table.
+    /// This many rows were added to a table, or updated by `ON CONFLICT`.
     Inserted(u64),
+    /// This many rows were updated.
+    Updated(u64),
+    /// This many rows were deleted.
+    Deleted(u64),
     /// This many rows were written to files, by `COPY … TO`.
     Exported(u64),
     /// The statement has no result.
@@ -43,7 +60,7 @@ impl Outcome {
     pub(crate) fn into_frame(self, state: &SessionState) -> Result<DataFrame> {
         Ok(match self {
             Self::Rows(frame) => *frame,
-            Self::Inserted(rows) | Self::Exported(rows) => {
+            Self::Inserted(rows) | Self::Updated(rows) | Self::Deleted(rows) | Self::Exported(rows) => {
                 SessionContext::new_with_state(state.clone()).read_batch(count_batch(rows)?)?
             }
             Self::Done => DataFrame::new(state.clone(), LogicalPlanBuilder::empty(false).build()?),
@@ -51,8 +68,12 @@ impl Outcome {
     }
 }
 
+/// Remarks on statements that succeeded, until the session's user takes them.
+pub type Notices = Arc<parking_lot::Mutex<Vec<String>>>;
+
 /// What one statement runs against.
 pub struct Context {
+    notices: Notices,
     catalog: Catalog,
     pin: Arc<Pin>,
 }
@@ -62,13 +83,18 @@ impl Context {
         shared: &Arc<Shared>,
         state: Arc<SessionState>,
         transaction: Option<Arc<Transaction>>,
+        notices: Notices,
     ) -> Result<Self> {
         let pin = match &transaction {
             Some(transaction) => transaction.pin(),
             None => shared.engine.storage.pin().await?,
         };
         let access = Access { shared: Arc::clone(shared), pin: Some(Arc::clone(&pin)), transaction };
-        Ok(Self { catalog: Catalog { access, state, names: Some(Arc::clone(&pin.snapshot)) }, pin })
+        Ok(Self {
+            catalog: Catalog { access, state, names: Some(Arc::clone(&pin.snapshot)), sources: Vec::new() },
+            pin,
+            notices,
+        })
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -91,7 +117,7 @@ impl Context {
         Timeout::of(self.catalog.state.config())
     }
 
-    async fn submit(&self, actions: Vec<Action>) -> Result<()> {
+    async fn submit(&self, actions: impl IntoIterator<Item = impl Into<Action>>) -> Result<()> {
         self.engine().submit(self.transaction(), actions).await
     }
 
@@ -99,7 +125,7 @@ impl Context {
     fn destination(&self, name: &str) -> Result<Destination> {
         match self.pin.named(name) {
             Some(Relation::Table(table)) => Ok(self.destination_of(&table.def)),
-            Some(_) => refuse!("{name} is a view; rows are added to tables"),
+            Some(_) => refuse!("{name} is a view; rows are added to tables, and changed there"),
             None => refuse!("table {name} does not exist"),
         }
     }
@@ -117,12 +143,27 @@ impl Context {
         let statement = match statement {
             Statement::CreateTable(create) => return Box::pin(self.create_table(*create)).await,
             Statement::CreateView(create) => return Box::pin(self.create_view(*create)).await,
-            Statement::CopyFrom(copy) => return Box::pin(self.copy_from(copy)).await,
+            Statement::CopyFrom(copy) => return Box::pin(self.copy_from(*copy)).await,
+            Statement::CreateExtension(name) if name == "matrixts" => {
+                self.notices
+                    .lock()
+                    .push("matrixts needs no installing: continuous views and time functions are built in".into());
+                return Ok(Outcome::Done);
+            }
+            Statement::CreateExtension(name) => refuse!(
+                "there is no extension {name}; partitions, retention, time_bucket and continuous views are built in"
+            ),
+            Statement::Alter(alter) => return Box::pin(self.alter(alter)).await,
+            Statement::Maintain { job, names } => {
+                let names = names.iter().map(relation_name).collect::<Result<Vec<_>>>()?;
+                return Box::pin(self.maintain(job, &names)).await.map(|()| Outcome::Done);
+            }
             Statement::Standard(mut statement) => {
                 match &mut *statement {
                     ast::Statement::Drop { object_type, if_exists, names, cascade, .. } => {
                         return self.drop(*object_type, names, *if_exists, *cascade).await;
                     }
+                    ast::Statement::Truncate(truncate) => return self.truncate(truncate).await,
                     ast::Statement::Insert(insert) => {
                         if let Some(rows) = Box::pin(self.insert_values(insert)).await? {
                             return Ok(Outcome::Inserted(rows));
@@ -136,36 +177,48 @@ impl Context {
             Statement::Set { name, .. } => refuse!("{name} can't be set here"),
         };
         let state = self.catalog.statement_state();
-        let plan = dialect::plan(&state, statement).await?;
+        let plan = self.plan(&state, statement).await?;
         self.run(state, plan).await
     }
 
     /// Runs a plan that writes, and hands back one that only reads.
-    pub async fn run(&self, state: SessionState, plan: LogicalPlan) -> Result<Outcome> {
+    pub async fn run(&self, state: SessionState, mut plan: LogicalPlan) -> Result<Outcome> {
         match &plan {
             LogicalPlan::Ddl(ddl) => refuse!("this statement ({}) is not supported", ddl.name()),
             LogicalPlan::Statement(statement) => refuse!("this statement ({}) is not supported", statement.name()),
             // With parameters, the caller supplies their values to the frame and then collects it.
-            LogicalPlan::Dml(_) if plan.get_parameter_names()?.is_empty() => {
-                let physical = state.create_physical_plan(&insert::round_into_integers(plan)?).await?;
-                let Some(ingest) = physical.downcast_ref::<IngestExec>() else {
-                    refuse!("only Runfold's tables can be changed")
+            _ if planner::writes(&plan) && plan.get_parameter_names()?.is_empty() => {
+                if let LogicalPlan::Dml(insert) = &mut plan {
+                    insert.input = Arc::new(insert::round_into_integers(LogicalPlan::clone(&insert.input))?);
+                }
+                let physical = state.create_physical_plan(&plan).await?;
+                // Scalar subqueries are run by an operator above the ingest.
+                let mut operators =
+                    std::iter::successors(Some(&physical), |operator| operator.children().into_iter().next());
+                let outcome = match operators
+                    .find_map(|operator| operator.downcast_ref::<IngestExec>())
+                    .map(|ingest| &ingest.operation)
+                {
+                    None => refuse!("only Runfold's tables can be changed"),
+                    Some(Operation::Insert(_)) => Outcome::Inserted,
+                    Some(Operation::Modify { assigned, .. }) if assigned.is_empty() => Outcome::Deleted,
+                    Some(Operation::Modify { .. }) => Outcome::Updated,
                 };
-                Ok(Outcome::Inserted(ingest.run(state.task_ctx()).await?))
+                Ok(outcome(total_count(&collect(physical, state.task_ctx()).await?)))
             }
             LogicalPlan::Copy(copy) => {
                 if let Some(url) = url::Url::parse(&copy.output_url).ok().filter(url::Url::has_host) {
                     store_for(state.runtime_env(), &url)?;
                 }
-                let counts = DataFrame::new(state, plan).collect().await?;
-                let counts = counts.iter().filter_map(|batch| {
-                    arrow::array::AsArray::as_primitive_opt::<arrow::datatypes::UInt64Type>(batch.column(0))
-                });
-                Ok(Outcome::Exported(counts.flatten().flatten().sum()))
+                Ok(Outcome::Exported(total_count(&DataFrame::new(state, plan).collect().await?)))
             }
             _ => Ok(Outcome::Rows(Box::new(DataFrame::new(state, plan)))),
         }
     }
+}
+
+fn total_count(counts: &[RecordBatch]) -> u64 {
+    counts.iter().filter_map(|batch| batch.column(0).as_primitive_opt::<UInt64Type>()).flatten().flatten().sum()
 }
 
 /// The name of something in the `public` schema.

@@ -3,16 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
-use datafusion::catalog::Session;
 use datafusion::execution::TaskContext;
-use datafusion::execution::context::QueryPlanner;
-use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet};
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, SendableRecordBatchStream,
 };
-use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use futures::{TryStreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
@@ -34,32 +29,17 @@ pub fn parse_timeout(text: &str) -> Result<Timeout> {
     }
 }
 
-#[derive(Debug)]
-pub struct TimeoutPlanner;
-
-#[async_trait]
-impl QueryPlanner for TimeoutPlanner {
-    async fn create_physical_plan(
-        &self,
-        plan: &LogicalPlan,
-        session: &dyn Session,
-    ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
-        let (input, timeout) = (
-            DefaultPhysicalPlanner::default().create_physical_plan(plan, session).await?,
-            Timeout::of(session.config()),
-        );
-        let writes = matches!(plan, LogicalPlan::Dml(_))
-            || plan.inputs().iter().any(|input| matches!(input, LogicalPlan::Dml(_)));
-        if timeout.0.is_zero() || writes {
-            return Ok(input);
-        }
-        Ok(Arc::new(TimeoutExec {
-            properties: Arc::clone(input.properties()),
-            input,
-            timeout,
-            metrics: ExecutionPlanMetricsSet::new(),
-        }))
+/// The plan, failing once it has run for longer than `timeout`.
+pub(super) fn limited(input: Arc<dyn ExecutionPlan>, timeout: Timeout) -> Arc<dyn ExecutionPlan> {
+    if timeout.0.is_zero() {
+        return input;
     }
+    Arc::new(TimeoutExec {
+        properties: Arc::clone(input.properties()),
+        input,
+        timeout,
+        metrics: ExecutionPlanMetricsSet::new(),
+    })
 }
 
 #[derive(Clone, Debug)]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::layout::{LOG, MANIFESTS, numbered};
 use super::log::{frame, record};
-use super::{Action, Snapshot, Storage, Store, Tail, open};
+use super::{Action, Piece, Relation, Snapshot, Storage, Store, Tail, open};
 use crate::error::{Error, Result, refuse};
 
 impl Storage {
@@ -49,11 +49,12 @@ impl Storage {
         if !self.files.store().is_memory() {
             let manifest = manifest(&flushed, self.files.garbage().retired())?;
             flushed.files().into_iter().for_each(|file| file.mark_committed());
-            self.in_doubt.lock().push(Arc::clone(&flushed));
+            self.in_doubt.lock().extend(flushed.relations().flat_map(Relation::pieces).cloned());
             self.files.store().put(&numbered(MANIFESTS, flushed.commit), manifest.into()).await?;
         }
-        self.swap(replacements).await?;
-        self.in_doubt.lock().clear();
+        // Replay may carry a piece on to where the swap did not find it, as when a rebuild ends.
+        let unused = self.swap(replacements).await?;
+        *self.in_doubt.lock() = added_by(&unused).collect();
         self.files.garbage().manifest_moved_to(flushed.commit);
         Ok(covered)
     }
@@ -82,6 +83,10 @@ impl Storage {
         }
         (files.len(), problems)
     }
+}
+
+fn added_by(actions: &[Action]) -> impl Iterator<Item = Arc<Piece>> {
+    actions.iter().flat_map(Action::additions).flat_map(|(_, pieces)| pieces).cloned()
 }
 
 fn manifest(snapshot: &Snapshot, retired: Vec<(uuid::Uuid, u64)>) -> Result<Vec<u8>> {

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use tokio::sync::oneshot;
 
 use super::log::{Failure, Writer, record};
-use super::{Action, Snapshot, Storage};
+use super::{Action, Edit, Snapshot, Storage};
 use crate::arrays::batch_bytes;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -25,9 +25,9 @@ const STALL_FACTOR: usize = 4;
 pub struct Commit {
     /// Rises with each commit, though not always by one.
     pub number: u64,
-    /// The tables that were created, dropped or given rows.
+    /// The tables that were created, altered or dropped, or whose rows changed.
     pub tables: Vec<String>,
-    /// The views that were created, replaced or dropped, and the continuous views that were given rows.
+    /// The views that were created, replaced or dropped, and the continuous views whose groups changed.
     pub views: Vec<String>,
 }
 
@@ -111,8 +111,9 @@ impl Storage {
             let in_memory: usize = pieces().filter_map(|piece| piece.batch()).map(batch_bytes).sum();
             self.extend_tail(records.len(), in_memory.max(records.iter().map(|record| record.len()).sum()));
             if self.commits.receiver_count() > 0 {
-                accepted()
-                    .for_each(|(request, (before, after))| self.announce(changed_by(&request.actions), before, after));
+                accepted().for_each(|(request, (before, after))| {
+                    self.announce(changed_by(&request.actions, before), before, after)
+                });
             }
         }
         for (request, outcome) in group.into_iter().zip(outcomes) {
@@ -161,12 +162,14 @@ impl Storage {
     }
 
     /// Changes how the current snapshot holds its rows, without a record. Replay must not depend on it.
-    pub async fn swap(self: &Arc<Self>, replacements: Vec<Action>) -> Result<()> {
+    /// Returns the replacements that no longer applied, since what they replace has gone or moved.
+    pub async fn swap(self: &Arc<Self>, mut replacements: Vec<Action>) -> Result<Vec<Action>> {
         self.exclusively(move |storage, _| {
-            // A replacement fails if its table or view has gone meanwhile, and is then not needed.
-            let apply = |snapshot: Snapshot, action| snapshot.with(std::slice::from_ref(action)).unwrap_or(snapshot);
-            storage.publish(replacements.iter().fold(Snapshot::clone(&storage.snapshot()), apply));
-            Ok(())
+            let mut snapshot = Snapshot::clone(&storage.snapshot());
+            replacements
+                .retain(|action| snapshot.with(std::slice::from_ref(action)).map(|next| snapshot = next).is_err());
+            storage.publish(snapshot);
+            Ok(replacements)
         })
         .await
     }
@@ -199,14 +202,24 @@ impl Storage {
     }
 }
 
-fn changed_by(actions: &[Action]) -> impl Iterator<Item = crate::catalog::Id> {
-    actions.iter().flat_map(|action| match action {
-        Action::CreateTable(def) => vec![def.id],
-        Action::CreatePlainView { def, .. } => vec![def.id],
-        Action::PublishView { view: id, .. } | Action::Drop(id) => vec![*id],
-        Action::Append(_) => {
-            action.additions().into_iter().filter(|(_, pieces)| !pieces.is_empty()).map(|(id, _)| id).collect()
+fn changed_by(actions: &[Action], before: &Snapshot) -> impl Iterator<Item = crate::catalog::Id> {
+    let with_pieces = |action: &Action| {
+        action.additions().into_iter().filter(|(_, pieces)| !pieces.is_empty()).map(|(id, _)| id).collect_vec()
+    };
+    actions.iter().flat_map(move |action| match action {
+        Action::Edit(Edit::CreateTable(def) | Edit::AlterTable(def)) => vec![def.id],
+        Action::Edit(Edit::CreatePlainView { def, .. }) => vec![def.id],
+        Action::Edit(Edit::PublishView { view: id, .. } | Edit::Drop(id) | Edit::Horizon { view: id, .. })
+        | Action::Expire { table: id, .. }
+        | Action::Discard { view: id, .. } => vec![*id],
+        Action::Edit(Edit::FinishRebuild(copy)) => {
+            Vec::from_iter(before.view(*copy).ok().and_then(|copy| copy.def.rebuilds))
         }
+        Action::Edit(Edit::Truncate(id)) => {
+            before.table(*id).iter().flat_map(|table| &table.views).chain([id]).copied().collect()
+        }
+        Action::Append(_) => with_pieces(action),
+        Action::Delete { table, .. } => [vec![*table], with_pieces(action)].concat(),
         _ => Vec::new(),
     })
 }

@@ -37,11 +37,14 @@ impl Storage {
     }
 }
 
-/// What was created, dropped or given rows between two snapshots.
+/// What was created, dropped or changed between two snapshots.
 fn differences<'a>(before: &'a Snapshot, after: &'a Snapshot) -> impl Iterator<Item = crate::catalog::Id> {
     let rows = |snapshot: &Snapshot, relation: &Relation| {
-        let table = if let Relation::View(view) = relation { view.def.table } else { relation.id() };
-        snapshot.is_published(relation).then(|| snapshot.table(table).map_or(0, |table| table.rows()))
+        let table = if let Relation::View(view) = relation { view.def.table() } else { relation.id() };
+        let horizon = snapshot.view(relation.id()).ok().and_then(|view| view.horizon);
+        snapshot
+            .is_published(relation)
+            .then(|| snapshot.table(table).ok().map(|table| (table.stamp(None), table.def.version, horizon)))
     };
     before
         .published()

@@ -16,6 +16,7 @@ mod lease;
 mod log;
 mod open;
 mod piece;
+mod row_set;
 mod snapshot;
 mod store;
 
@@ -24,13 +25,14 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, watch};
 
-pub use self::action::{Action, Append};
+pub use self::action::{Action, Append, Edit, PerView};
 pub use self::commit::{Commit, Tail};
-pub use self::file::{Block, Content, Files, PieceWriter, check_storable, prune, read_row_group};
+pub use self::file::{Block, Files, PieceWriter, ValueRanges, check_storable, prune, prune_to_ranges, read_row_group};
 pub use self::folder::{DiskCall, DiskHook};
 pub use self::open::Options;
-pub use self::piece::{Body, Piece, Pieces, by_segment};
-pub use self::snapshot::{Relation, Snapshot, Table, View};
+pub use self::piece::{Body, Piece, Pieces, Place, Role, by_place, row_ids};
+pub use self::row_set::{DeadRows, RowSet};
+pub use self::snapshot::{Clock, Relation, Snapshot, Stamp, Table, View};
 pub use self::store::{Store, remote_store};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -48,12 +50,12 @@ pub struct Storage {
     halted: OnceLock<Error>,
     /// Why this handle's snapshot can no longer be called current, if it can't.
     outdated: OnceLock<Error>,
-    role: Role,
-    /// Files named by a manifest that may or may not have been written.
-    in_doubt: Mutex<Vec<Arc<Snapshot>>>,
+    duty: Duty,
+    /// Pieces that a manifest names, or may name, though the current snapshot might not.
+    in_doubt: Mutex<Pieces>,
 }
 
-enum Role {
+enum Duty {
     Writer(Option<lease::Lease>),
     Reader(tokio::sync::Mutex<log::Replay>),
 }
@@ -94,7 +96,7 @@ impl Storage {
     }
 
     pub fn is_read_only(&self) -> bool {
-        matches!(self.role, Role::Reader(_))
+        matches!(self.duty, Duty::Reader(_))
     }
 
     /// The newest snapshot that this process knows of.
@@ -107,9 +109,9 @@ impl Storage {
         if let Some(error) = self.outdated.get() {
             return Err(error.clone());
         }
-        let lock = match &self.role {
-            Role::Writer(_) => None,
-            Role::Reader(replay) => self.follow(replay).await?,
+        let lock = match &self.duty {
+            Duty::Writer(_) => None,
+            Duty::Reader(replay) => self.follow(replay).await?,
         };
         Ok(Arc::new(Pin { snapshot: self.snapshot(), lock }))
     }

@@ -9,7 +9,7 @@ use tokio::sync::{broadcast, watch};
 use super::layout::{self, CLOSED, DATA, FORMAT_VERSION, LEASE, LOG, MANIFESTS, MARKER, check_format, numbered};
 use super::lease::Lease;
 use super::log::{Failure, Replay, Writer, frame, record};
-use super::{Action, Files, Role, Snapshot, Storage, Store, Tail};
+use super::{Action, Duty, Edit, Files, Snapshot, Storage, Store, Tail};
 use crate::error::{Error, ErrorKind, Result, refuse};
 use crate::memory::Memory;
 
@@ -37,7 +37,7 @@ impl Storage {
                 refuse!("there is no database at {}", store.label());
             }
             let snapshot = replay.open(&files).await?;
-            return Ok(Self::new(files, snapshot, log, Role::Reader(replay.into())));
+            return Ok(Self::new(files, snapshot, log, Duty::Reader(replay.into())));
         }
         if exists {
             lock(&store).await?;
@@ -61,10 +61,10 @@ impl Storage {
                 }
             }
         }
-        let storage = Self::new(files, snapshot, log, Role::Writer(lease));
+        let storage = Self::new(files, snapshot, log, Duty::Writer(lease));
         storage.extend_tail(replay.tail.commits, replay.tail.bytes);
         storage.find_orphans(&replay, options.reader_grace).await?;
-        if let Role::Writer(Some(lease)) = &storage.role {
+        if let Duty::Writer(Some(lease)) = &storage.duty {
             lease.keep_alive(Arc::downgrade(&storage));
         }
         // A view that was still being filled when its process ended.
@@ -72,7 +72,7 @@ impl Storage {
         let abandoned: Vec<Action> = snapshot
             .relations()
             .filter(|relation| !snapshot.is_published(relation))
-            .map(|view| Action::DetachView(view.id()))
+            .map(|view| Edit::DetachView(view.id()).into())
             .collect();
         if !abandoned.is_empty() {
             storage.commit(abandoned).await?;
@@ -80,7 +80,7 @@ impl Storage {
         Ok(storage)
     }
 
-    fn new(files: Arc<Files>, snapshot: Snapshot, log: Writer, role: Role) -> Arc<Self> {
+    fn new(files: Arc<Files>, snapshot: Snapshot, log: Writer, duty: Duty) -> Arc<Self> {
         Arc::new(Self {
             tail_memory: files.memory().reserve("Runfold log tail"),
             files,
@@ -91,7 +91,7 @@ impl Storage {
             commits: broadcast::Sender::new(COMMIT_BACKLOG),
             halted: OnceLock::new(),
             outdated: OnceLock::new(),
-            role,
+            duty,
             in_doubt: Mutex::default(),
         })
     }
@@ -105,7 +105,7 @@ impl Storage {
             let outcome = if needless {
                 Ok(())
             } else {
-                storage.write(log, last + 1, &[&record::encode(&[Action::Close], Vec::new())?])
+                storage.write(log, last + 1, &[&record::encode(&[Edit::Close.into()], Vec::new())?])
             };
             storage.retire("the database is closed");
             outcome.map(|()| (!needless).then_some(last))
@@ -117,8 +117,8 @@ impl Storage {
         // No commit depends on this, so a full disk is no reason to fail.
         let sealed = sealed.or_else(|error| if error.kind() == ErrorKind::Storage { Ok(()) } else { Err(error) });
         self.files.store().unlock();
-        match &self.role {
-            Role::Writer(Some(lease)) => sealed.and(lease.release(self.files.store()).await),
+        match &self.duty {
+            Duty::Writer(Some(lease)) => sealed.and(lease.release(self.files.store()).await),
             _ => sealed,
         }
     }
@@ -137,7 +137,7 @@ async fn take_over(files: &Arc<Files>, replay: &mut Replay, mut log: Writer) -> 
             return Ok((snapshot, tokio::task::spawn_blocking(move || log.resume(file, offset).map(|()| log)).await??));
         }
         // Taking the next commit number stops any writer that is still running.
-        let actions = if sealed { Vec::new() } else { vec![Action::Fence(next)] };
+        let actions = if sealed { Vec::new() } else { vec![Edit::Fence(next).into()] };
         let fence = record::encode(&actions, Vec::new())?;
         let outcome;
         (outcome, log) = tokio::task::spawn_blocking(move || (log.append(next, &[&fence]), log)).await?;
@@ -187,7 +187,7 @@ pub(super) async fn write_marker(store: &Store) -> Result<()> {
 }
 
 pub(super) fn closing_frame(commit: u64) -> Result<Vec<u8>> {
-    Ok(frame::encode(0, commit, 0, &[&record::encode(&[Action::Close], Vec::new())?]))
+    Ok(frame::encode(0, commit, 0, &[&record::encode(&[Edit::Close.into()], Vec::new())?]))
 }
 
 /// Locks a store that holds nothing, or only the start of an interrupted creation, and lays out its folders.

@@ -109,6 +109,10 @@ impl Conform {
         })
     }
 
+    pub fn apply_columns(&self, columns: Vec<ArrayRef>) -> Result<RecordBatch> {
+        self.apply(&RecordBatch::try_from_iter(columns.into_iter().map(|column| ("", column)))?)
+    }
+
     pub fn apply(&self, batch: &RecordBatch) -> Result<RecordBatch> {
         let column = |((source, field), stored): ((&Source, &Arc<Field>), &Arc<Field>)| {
             let fitted = || {

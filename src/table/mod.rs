@@ -1,9 +1,17 @@
-//! Tables: fitting rows to their columns, sending them to segments, and scanning their parts.
+//! Tables: fitting rows to their columns, sending them to segments and partitions, and reading their parts.
 
 mod conform;
+mod lookup;
+mod partitions;
+mod projection;
+mod read;
 mod scan;
 mod segments;
 
 pub use conform::{Conform, defaults};
-pub use scan::{PartScanExec, read_parts, split_parts};
+pub use lookup::{Found, find_by_key};
+pub use partitions::{Admission, split_by_partition};
+pub use projection::Projection;
+pub use read::{parts_matching, parts_within, read_parts, split_parts};
+pub use scan::{PartScanExec, column_estimates};
 pub use segments::{segment_holding, split_by_segment};

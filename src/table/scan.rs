@@ -1,11 +1,9 @@
-//! Reading a table's parts.
+//! The operator that reads a table.
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
-use datafusion::common::Statistics;
 use datafusion::common::stats::Precision;
+use datafusion::common::{ColumnStatistics, Statistics};
 use datafusion::execution::TaskContext;
 use datafusion::physical_expr::EquivalenceProperties;
 use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet};
@@ -13,62 +11,37 @@ use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, SendableRecordBatchStream,
 };
-use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 
-use crate::arrays::retype_batch;
-use crate::error::Result;
+use super::{Projection, read_parts, split_parts};
+use crate::catalog::{self, ColumnId};
 use crate::exec::{self, PruningCounts, debug_as_name, operator_basics};
-use crate::storage::{Block, Body, Piece, Pieces, Pin, Table};
+use crate::storage::{DeadRows, Pieces, Pin, Table};
 
-/// With fewer rows than this each, more threads cost more than they save.
-const MIN_ROWS_PER_SHARE: u64 = 1 << 15;
-
-/// Divides parts among up to `count` readers, cutting them between blocks.
-pub fn split_parts(parts: &[Arc<Piece>], count: usize) -> Vec<Pieces> {
-    let mut units = Vec::new();
-    for part in parts {
-        let blocks = part.blocks().len() as u64;
-        let of_block = |block: &Block| {
-            Arc::new(Piece { rows: part.rows / blocks, body: Body::Stored(vec![block.clone()]), ..**part })
-        };
-        if blocks > 1 { units.extend(part.blocks().iter().map(of_block)) } else { units.push(Arc::clone(part)) }
-    }
-    let worthwhile = parts.iter().map(|part| part.rows).sum::<u64>() / MIN_ROWS_PER_SHARE;
-    exec::shares(units.into_iter().map(|unit| (Arc::clone(&unit), unit.rows)).collect(), count.min(worthwhile as usize))
-}
-
-/// The given columns of `parts` as batches of `schema`, each with its segment.
-pub fn read_parts(
-    parts: Pieces,
-    columns: Arc<[usize]>,
-    schema: SchemaRef,
-    batch_rows: usize,
-) -> BoxStream<'static, Result<(u16, RecordBatch)>> {
-    let of_part = move |part: Arc<Piece>| {
-        let (columns, schema, segment) = (Arc::clone(&columns), Arc::clone(&schema), part.segment);
-        let batches = match &part.body {
-            Body::Memory(batch) => stream::iter([batch
-                .project(&columns)
-                .and_then(|batch| retype_batch(&batch, &schema))
-                .map_err(Into::into)])
-            .boxed(),
-            Body::Stored(blocks) => {
-                let of_block = move |block: Block| {
-                    let (columns, schema) = (Arc::clone(&columns), Arc::clone(&schema));
-                    async move { block.scan(&columns, &schema, batch_rows).await.map(stream::iter) }
-                };
-                stream::iter(blocks.clone()).then(of_block).try_flatten().boxed()
-            }
-        };
-        batches.map_ok(move |batch| (segment, batch))
+/// What `ANALYZE` found of a column, scaled to a scan of `rows` rows.
+///
+/// Least and greatest values are left out: DataFusion's filters turn even inexact ones into exact
+/// claims, which rows added since would make false.
+pub fn column_estimates(
+    analyzed: Option<&catalog::Statistics>,
+    column: Option<ColumnId>,
+    rows: usize,
+) -> ColumnStatistics {
+    let Some((total, column)) = analyzed.and_then(|analyzed| Some((analyzed.rows, analyzed.columns.get(&column?)?)))
+    else {
+        return ColumnStatistics::new_unknown();
     };
-    stream::iter(parts).flat_map(of_part).boxed()
+    let nulls = column.nulls as f64 / total.max(1) as f64 * rows as f64;
+    ColumnStatistics::new_unknown()
+        .with_null_count(Precision::Inexact(nulls as usize))
+        .with_distinct_count(Precision::Inexact((column.distinct as usize).min(rows).max(1)))
 }
 
 pub struct PartScanExec {
     table: String,
-    columns: Arc<[usize]>,
+    projection: Projection,
+    dead: DeadRows,
+    analyzed: Option<Arc<catalog::Statistics>>,
     shares: Vec<Pieces>,
     rows: Precision<usize>,
     counts: PruningCounts,
@@ -81,22 +54,21 @@ debug_as_name!(PartScanExec);
 
 impl PartScanExec {
     /// `parts` are what pruning left of the table's.
-    pub fn new(
-        pin: Arc<Pin>,
-        table: &Table,
-        parts: Pieces,
-        columns: Vec<usize>,
-        schema: SchemaRef,
-        partitions: usize,
-    ) -> Self {
+    pub fn new(pin: Arc<Pin>, table: &Table, parts: Pieces, projection: Projection, partitions: usize) -> Self {
         let counts = PruningCounts::new(["parts_read", "parts_pruned"], &parts, table.parts.iter());
         let (rows, shares) = (parts.iter().map(|part| part.rows as usize).sum(), split_parts(&parts, partitions));
         Self {
             table: table.def.name.clone(),
-            columns: columns.into(),
-            rows: if counts.reads_all() { Precision::Exact(rows) } else { Precision::Inexact(rows) },
+            dead: table.dead.clone(),
+            analyzed: table.statistics.clone(),
+            rows: if counts.reads_all() {
+                Precision::Exact(rows - table.dead.len() as usize)
+            } else {
+                Precision::Inexact(rows)
+            },
             counts,
-            properties: exec::properties(EquivalenceProperties::new(schema), shares.len()),
+            properties: exec::properties(EquivalenceProperties::new(Arc::clone(&projection.schema)), shares.len()),
+            projection,
             shares,
             metrics: ExecutionPlanMetricsSet::new(),
             pin,
@@ -123,7 +95,13 @@ impl ExecutionPlan for PartScanExec {
             Some(partition) => Precision::Inexact(self.shares[partition].iter().map(|part| part.rows as usize).sum()),
             None => self.rows,
         };
-        Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(rows)))
+        let estimates =
+            |column| column_estimates(self.analyzed.as_deref(), Some(column), rows.get_value().copied().unwrap_or(0));
+        Ok(Arc::new(Statistics {
+            num_rows: rows,
+            total_byte_size: Precision::Absent,
+            column_statistics: self.projection.columns().map(estimates).collect(),
+        }))
     }
 
     fn execute(
@@ -134,8 +112,8 @@ impl ExecutionPlan for PartScanExec {
         self.counts.report(&self.metrics, partition);
         let batches = read_parts(
             self.shares[partition].clone(),
-            Arc::clone(&self.columns),
-            self.schema(),
+            &self.dead,
+            self.projection.clone(),
             context.session_config().batch_size(),
         );
         Ok(exec::output(

@@ -18,7 +18,9 @@ pub fn split_by_segment(table: &TableDef, batch: RecordBatch) -> Result<Vec<(u16
         return Ok(vec![(0, batch)]);
     }
     let mut rows = vec![Vec::new(); table.segments.into()];
-    for (row, segment) in (0..).zip(segments_of(table, batch.project(&table.distribution_positions())?.columns())?) {
+    for (row, segment) in
+        (0..).zip(segments_of(table, batch.project(&table.positions(&table.distributed_by))?.columns())?)
+    {
         rows[usize::from(segment)].push(row);
     }
     (0..)
@@ -49,6 +51,7 @@ pub fn segment_holding<'a>(
             _ => None,
         })
     };
-    let values = table.distribution_positions().into_iter().enumerate().map(fixed_value).collect::<Option<Vec<_>>>()?;
+    let values =
+        table.positions(&table.distributed_by).into_iter().enumerate().map(fixed_value).collect::<Option<Vec<_>>>()?;
     segments_of(table, &values).ok()?.first().copied()
 }

@@ -11,9 +11,22 @@ use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
 use super::{CompiledView, keys};
-use crate::arrays::canonical_floats;
+use crate::arrays::{KeySet, canonical_floats};
 use crate::error::Result;
 use crate::functions::aggregate::{Aggregator, Rows};
+
+/// What is done with the rows.
+#[derive(Clone, Default)]
+pub enum Intake {
+    #[default]
+    Add,
+    /// Only the rows of these groups are added.
+    AddOnly(Arc<KeySet>),
+    /// They are added to the view's history.
+    Expire,
+    /// They are leaving the table. The runs are for [`super::Layout::revise`], and are never stored in the view.
+    Retract,
+}
 
 pub struct Aggregation {
     /// `None` for a view with no keys.
@@ -43,23 +56,26 @@ impl Aggregation {
     }
 
     /// Adds a batch of the view's input columns.
-    pub fn push(&mut self, view: &CompiledView, mut batch: RecordBatch) -> Result<()> {
+    pub fn push(&mut self, view: &CompiledView, mut batch: RecordBatch, intake: &Intake) -> Result<()> {
+        let keys_of = |batch: &RecordBatch| {
+            view.keys.iter().map(|key| Ok(canonical_floats(&evaluate(key, batch)?)?)).collect::<Result<Vec<_>>>()
+        };
         for filter in &view.filters {
             if batch.num_rows() > 0 {
                 batch = filter_record_batch(&batch, condition(filter, &batch)?.as_boolean())?;
             }
+        }
+        if let Intake::AddOnly(wanted) = intake
+            && batch.num_rows() > 0
+        {
+            batch = filter_record_batch(&batch, &wanted.contains(&keys_of(&batch)?, batch.num_rows())?)?;
         }
         if batch.num_rows() == 0 {
             return Ok(());
         }
         let rows = match &mut self.groups {
             Some(groups) => {
-                let keys = view
-                    .keys
-                    .iter()
-                    .map(|key| Ok(canonical_floats(&evaluate(key, &batch)?)?))
-                    .collect::<Result<Vec<_>>>()?;
-                groups.intern(&keys, &mut self.row_groups)?;
+                groups.intern(&keys_of(&batch)?, &mut self.row_groups)?;
                 Rows::grouped(&self.row_groups)
             }
             None => Rows::ungrouped(batch.num_rows()),
@@ -70,7 +86,12 @@ impl Aggregation {
                 inputs.arguments.iter().map(|argument| evaluate(argument, &batch)).collect::<Result<Vec<_>>>()?;
             let filter = inputs.filter.as_ref().map(|filter| condition(filter, &batch)).transpose()?;
             aggregator.resize(self.group_count);
-            aggregator.update(&arguments, &rows.passing(filter.as_ref().map(AsArray::as_boolean)))?;
+            let rows = rows.passing(filter.as_ref().map(AsArray::as_boolean));
+            if matches!(intake, Intake::Retract) {
+                aggregator.retract(&arguments, &rows)?
+            } else {
+                aggregator.update(&arguments, &rows)?
+            }
         }
         Ok(())
     }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use datafusion::execution::memory_pool::MemoryReservation;
 
-use super::aggregation::Aggregation;
-use super::{CompiledView, merge_runs};
-use crate::arrays::{batch_bytes, compact_batch, retype_batch};
+use super::aggregation::{Aggregation, Intake};
+use super::{CompiledView, RunReader};
+use crate::arrays::{batch_bytes, compact_batch};
 use crate::error::{Error, ErrorKind, Result};
-use crate::storage::{Content, Files, Piece, PieceWriter, Pieces, by_segment};
+use crate::storage::{Files, Piece, PieceWriter, Pieces, Place, Role, by_place};
 
 /// After this many spills, their runs are merged. A read holds a block of every run, so a huge load must not leave thousands.
 const SPILLS_PER_MERGE: usize = 32;
@@ -21,6 +21,7 @@ pub struct RunBuilder {
     spills: usize,
     merged: Pieces,
     view: Arc<CompiledView>,
+    intake: Intake,
     segments: BTreeMap<u16, Aggregation>,
     /// The sum of the segments' sizes.
     held: usize,
@@ -31,9 +32,9 @@ pub struct RunBuilder {
 
 impl RunBuilder {
     /// `builders` is how many share the statement's budget.
-    pub fn new(files: &Arc<Files>, view: Arc<CompiledView>, builders: usize) -> Self {
+    pub fn new(files: &Arc<Files>, view: Arc<CompiledView>, intake: Intake, builders: usize) -> Self {
         Self {
-            writer: PieceWriter::new(files, Content::Runs, &view.layout.schema),
+            writer: PieceWriter::new(files, Role::Run, &view.layout.schema),
             budget: files.memory().aggregation_bytes() / builders.max(1),
             memory: files.memory().reserve("Runfold partial aggregates"),
             segments: BTreeMap::new(),
@@ -42,6 +43,7 @@ impl RunBuilder {
             spills: 0,
             merged: Vec::new(),
             view,
+            intake,
         }
     }
 
@@ -49,9 +51,9 @@ impl RunBuilder {
         error.within(format!("view {}", view.name))
     }
 
-    /// Adds rows that have all of the table's columns.
+    /// Adds rows that have a part's columns.
     pub async fn push_rows(&mut self, segment: u16, rows: &RecordBatch) -> Result<()> {
-        self.push_input(segment, retype_batch(&rows.project(&self.view.input_columns)?, &self.view.input_schema)?).await
+        self.push_input(segment, self.view.input.apply(rows)?).await
     }
 
     /// Adds rows that have just the view's input columns.
@@ -60,7 +62,7 @@ impl RunBuilder {
             Entry::Occupied(entry) => (entry.get().size(), entry.into_mut()),
             Entry::Vacant(entry) => (0, entry.insert(Aggregation::new(&self.view)?)),
         };
-        aggregation.push(&self.view, input).map_err(|error| Self::blame(&self.view, error))?;
+        aggregation.push(&self.view, input, &self.intake).map_err(|error| Self::blame(&self.view, error))?;
         self.held = self.held + aggregation.size() - before;
         // Sorting the groups into a run takes about as much again.
         if 2 * self.held > self.budget || self.memory.try_resize(2 * self.held).is_err() {
@@ -74,7 +76,7 @@ impl RunBuilder {
     }
 
     async fn take_written(&mut self) -> Result<Pieces> {
-        std::mem::replace(&mut self.writer, PieceWriter::new(&self.files, Content::Runs, &self.view.layout.schema))
+        std::mem::replace(&mut self.writer, PieceWriter::new(&self.files, Role::Run, &self.view.layout.schema))
             .finish()
             .await
     }
@@ -82,9 +84,12 @@ impl RunBuilder {
     async fn merge_spills(&mut self) -> Result<()> {
         let spilled = self.take_written().await?;
         let merge = async {
-            for runs in by_segment(&spilled) {
+            for runs in by_place(&spilled) {
                 self.writer
-                    .write_piece(runs[0].segment, merge_runs(&self.view.layout, &runs, self.memory.new_empty())?)
+                    .write_piece(
+                        runs[0].place,
+                        RunReader::whole(&self.view.layout).merge(&runs, Role::Run, self.memory.new_empty())?,
+                    )
                     .await?;
             }
             Ok::<_, Error>(())
@@ -106,12 +111,14 @@ impl RunBuilder {
             let Some(run) = aggregation.into_run(&self.view).map_err(|error| Self::blame(&self.view, error))? else {
                 continue;
             };
+            let place =
+                if matches!(self.intake, Intake::Expire) { Place::history(segment) } else { Place::totals(segment) };
             if batch_bytes(&run) < log_bytes {
                 log_bytes -= batch_bytes(&run);
-                in_memory.push(Piece::in_memory(segment, compact_batch(&run)?));
+                in_memory.push(Piece::in_memory(place, Role::Run, compact_batch(&run)?));
             } else {
-                self.writer.write(segment, &run).await?;
-                self.writer.seal(segment).await?;
+                self.writer.write(place, &run).await?;
+                self.writer.seal(place).await?;
             }
         }
         self.held = 0;

@@ -21,23 +21,27 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::aggregate::LoweredAggregateBuilder;
 use futures::FutureExt;
 
+use super::key_sources::KeySource;
 use super::merge::{Layout, StateColumns};
 use super::split;
 use crate::catalog::{ColumnId, QueryText, TableDef};
 use crate::dialect::{self, CATALOG, SCHEMA};
 use crate::error::{Error, Result, refuse};
 use crate::functions::aggregate;
+use crate::table::Projection;
 
 type Physical = Arc<dyn PhysicalExpr>;
 
 pub struct CompiledView {
     pub name: String,
+    /// As it was when the view was defined.
     pub table: Arc<TableDef>,
-    /// The positions of the table's columns that the expressions read, and those columns in the view's zone.
-    pub input_columns: Arc<[usize]>,
-    pub input_schema: SchemaRef,
+    /// The table's columns that the expressions read, in the view's zone.
+    pub input: Projection,
     pub(super) filters: Vec<Physical>,
     pub(super) keys: Vec<Physical>,
+    /// What each key is of the table's columns.
+    pub(super) key_sources: Vec<KeySource>,
     /// One for each of the layout's aggregates.
     pub(super) inputs: Vec<AggregateInputs>,
     pub layout: Layout,
@@ -47,6 +51,8 @@ pub struct CompiledView {
     pub groups: Shape,
     /// The view's own output, if it only picks and renames from `groups`.
     pub direct: Option<Shape>,
+    /// Which key each of the view's own columns is.
+    pub output_keys: Vec<Option<usize>>,
     grouping: Aggregate,
     plan: LogicalPlan,
 }
@@ -65,20 +71,10 @@ pub struct Shape {
 }
 
 impl CompiledView {
-    pub(super) fn compile(
-        state: &SessionState,
-        name: &str,
-        table: &Arc<TableDef>,
-        bindings: &[(String, ColumnId)],
-        query: &QueryText,
-    ) -> Result<Self> {
+    pub(super) fn compile(state: &SessionState, name: &str, table: &Arc<TableDef>, query: &QueryText) -> Result<Self> {
         let mut state = dialect::in_zone(state, &query.time_zone)?;
         let in_zone = table.schema_in(&query.time_zone);
-        let bound: Vec<(usize, Field)> = bindings
-            .iter()
-            .filter_map(|(name, id)| table.position(*id).map(|at| (at, in_zone.field(at).clone().with_name(name))))
-            .collect();
-        state.register_catalog_list(catalog_of(&table.name, bound.iter().map(|(_, field)| field.clone()).collect())?);
+        state.register_catalog_list(catalog_of(&table.name, Arc::clone(&in_zone))?);
         let plan = dialect::replan(&state, query)
             .now_or_never()
             .ok_or_else(|| Error::internal("planning a view had to wait"))??;
@@ -94,9 +90,9 @@ impl CompiledView {
             .flat_map(Expr::column_refs)
             .map(|column| column.name.as_str())
             .collect();
-        let (input_columns, fields): (Vec<usize>, Vec<Field>) =
-            bound.into_iter().filter(|(_, field)| used.contains(field.name().as_str())).unzip();
-        let input_schema = Arc::new(Schema::new(fields));
+        let positions: Vec<usize> =
+            (0..table.columns.len()).filter(|at| used.contains(in_zone.field(*at).name().as_str())).collect();
+        let input_schema = Arc::new(in_zone.project(&positions)?);
         let input = Arc::new(DFSchema::try_from(Arc::clone(&input_schema))?);
         let physical =
             |expr: &Expr| Ok(state.create_physical_expr(dialect::simplify(&state, expr.clone(), &input)?, &input)?);
@@ -114,15 +110,22 @@ impl CompiledView {
             sources,
         };
         let key_of = |column: &ColumnId| {
-            let (name, _) = bindings.iter().find(|(_, id)| id == column)?;
+            let name = in_zone.field(table.position(*column)?).name();
             below.keys.iter().position(|key| key.try_as_col().is_some_and(|key| key.name == *name))
         };
+        let key_source =
+            |key: &Expr| Ok(KeySource::of(&dialect::simplify(&state, key.clone(), &input)?, &input_schema));
         Ok(Self {
+            key_sources: below.keys.iter().map(key_source).collect::<Result<_>>()?,
+            output_keys: output_sources(&plan, true)
+                .unwrap_or_default()
+                .into_iter()
+                .map(|at| at.filter(|at| *at < keys.len()))
+                .collect(),
             name: name.to_owned(),
             table: Arc::clone(table),
-            input_columns: input_columns.into(),
+            input: Projection::new(table, positions.iter().map(|at| table.columns[*at].id), Arc::clone(&input_schema)),
             filters: below.filters.iter().map(physical).collect::<Result<_>>()?,
-            input_schema,
             layout,
             keys,
             inputs,
@@ -168,10 +171,10 @@ impl CompiledView {
 }
 
 /// A catalog of one empty table, so that a definition can name nothing else.
-fn catalog_of(table: &str, fields: Vec<Field>) -> Result<Arc<dyn CatalogProviderList>> {
+fn catalog_of(table: &str, columns: SchemaRef) -> Result<Arc<dyn CatalogProviderList>> {
     let (schema, catalog, list) =
         (MemorySchemaProvider::new(), MemoryCatalogProvider::new(), MemoryCatalogProviderList::new());
-    schema.register_table(table.to_owned(), Arc::new(EmptyTable::new(Arc::new(Schema::new(fields)))))?;
+    schema.register_table(table.to_owned(), Arc::new(EmptyTable::new(columns)))?;
     catalog.register_schema(SCHEMA, Arc::new(schema))?;
     list.register_catalog(CATALOG.to_owned(), Arc::new(catalog));
     Ok(Arc::new(list))
@@ -248,25 +251,36 @@ fn check_mergeable(call: &AggregateFunction) -> Result<()> {
     Ok(())
 }
 
-fn direct_shape(plan: &LogicalPlan, groups: &Shape) -> Option<Shape> {
-    fn picks(node: &LogicalPlan) -> Option<Vec<usize>> {
-        match node {
-            _ if split::is_lowest_grouping(node) => Some((0..node.schema().fields().len()).collect()),
-            LogicalPlan::SubqueryAlias(alias) => picks(&alias.input),
-            LogicalPlan::Projection(projection) => {
-                let (below, schema) = (picks(&projection.input)?, projection.input.schema());
+/// Which column of the lowest grouping each of `node`'s is, if it is one. Without `any_steps`,
+/// `None` unless `node` only picks and renames columns.
+fn output_sources(node: &LogicalPlan, any_steps: bool) -> Option<Vec<Option<usize>>> {
+    let count = node.schema().fields().len();
+    match node {
+        _ if split::is_lowest_grouping(node) => Some((0..count).map(Some).collect()),
+        LogicalPlan::SubqueryAlias(alias) => output_sources(&alias.input, any_steps),
+        LogicalPlan::Projection(projection) => {
+            let (below, schema) = (output_sources(&projection.input, any_steps)?, projection.input.schema());
+            Some(
                 projection
                     .expr
                     .iter()
                     .map(|expr| {
-                        Some(below[schema.maybe_index_of_column(expr.clone().unalias_nested().data.try_as_col()?)?])
+                        below[schema.maybe_index_of_column(expr.clone().unalias_nested().data.try_as_col()?)?]
                     })
-                    .collect()
-            }
-            _ => None,
+                    .collect(),
+            )
         }
+        LogicalPlan::Filter(_) | LogicalPlan::Sort(_) | LogicalPlan::Limit(_) | LogicalPlan::Window(_) if any_steps => {
+            let mut sources = output_sources(node.inputs()[0], any_steps)?;
+            sources.resize(count, None);
+            Some(sources)
+        }
+        _ => None,
     }
-    let picks = picks(plan)?;
+}
+
+fn direct_shape(plan: &LogicalPlan, groups: &Shape) -> Option<Shape> {
+    let picks: Vec<usize> = output_sources(plan, false)?.into_iter().collect::<Option<_>>()?;
     let fields: Vec<Field> = picks
         .iter()
         .zip(plan.schema().fields())

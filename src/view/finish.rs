@@ -25,6 +25,8 @@ use crate::arrays::batch_of;
 use crate::error::Result;
 use crate::exec::{self, Batches, debug_as_name, operator_basics};
 use crate::functions::aggregate::Aggregator;
+use crate::storage::Role;
+use crate::table::column_estimates;
 
 #[derive(Clone)]
 pub struct FinalAggregateExec {
@@ -34,6 +36,7 @@ pub struct FinalAggregateExec {
     /// Whether a group can have states in several segments. If not, each segment finishes alone.
     across_segments: bool,
     estimated_groups: usize,
+    analyzed: Option<Arc<crate::catalog::Statistics>>,
     memory: Arc<MemoryReservation>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
@@ -54,12 +57,13 @@ impl FinalAggregateExec {
                 .filter(|&at| !shape.schema.field(at).data_type().is_nested())?;
             Some(PhysicalSortExpr::new(Arc::new(Column::new(shape.schema.field(at).name(), at)), KEY_ORDER))
         };
-        let order: Vec<_> = (0..scan.layout.key_count).map_while(sorted_column).collect();
+        let order: Vec<_> = (0..scan.reader.layout.key_count).map_while(sorted_column).collect();
         let equivalences = EquivalenceProperties::new_with_orderings(Arc::clone(&shape.schema), [order]);
         Self {
-            layout: scan.layout.clone(),
+            layout: scan.reader.layout.clone(),
             shape,
             across_segments,
+            analyzed: scan.analyzed.clone(),
             estimated_groups: scan.estimated_groups(),
             memory: Arc::clone(&scan.memory),
             properties: exec::properties(equivalences, if across_segments { 1 } else { segments }),
@@ -75,21 +79,14 @@ impl FinalAggregateExec {
             partition..partition + 1
         };
         let inputs = segments
-            .map(|segment| Ok(self.input.execute(segment, Arc::clone(context))?.err_into().boxed()))
+            .map(|segment| Ok((self.input.execute(segment, Arc::clone(context))?.err_into().boxed(), Role::Run)))
             .collect::<Result<_>>()?;
-        let merged = merge(&self.layout, inputs, self.memory.new_empty())?;
+        let merged = merge(&self.layout, inputs, Role::Run, self.memory.new_empty())?;
         if self.layout.key_count > 0 {
             return Ok(merged);
         }
         // With no keys there is one group, even over no rows.
-        let mut columns = Vec::new();
-        for aggregate in &self.layout.aggregates {
-            let mut aggregator = (aggregate.factory)()?;
-            aggregator.resize(1);
-            columns.extend(aggregator.state()?);
-        }
-        let no_rows = RecordBatch::try_new(Arc::clone(&self.layout.schema), columns)?;
-        Ok(merged.chain(stream::iter([Ok(no_rows)])).take(1).boxed())
+        Ok(merged.chain(stream::iter([self.layout.without_rows(&[], 1)])).take(1).boxed())
     }
 }
 
@@ -134,10 +131,20 @@ impl ExecutionPlan for FinalAggregateExec {
         args: &StatisticsArgs,
     ) -> datafusion::error::Result<Arc<Statistics>> {
         let shares = args.partition().map_or(1, |_| self.properties.partitioning.partition_count());
-        Ok(Arc::new(
-            Statistics::new_unknown(&self.shape.schema)
-                .with_num_rows(Precision::Inexact(self.estimated_groups / shares + 1)),
-        ))
+        let rows = self.estimated_groups / shares + 1;
+        let estimates = |source: &usize| {
+            column_estimates(
+                self.analyzed.as_deref(),
+                (*source < self.layout.key_count).then_some(*source as u32),
+                rows,
+            )
+        };
+        let column_statistics = self.shape.sources.iter().map(estimates).collect();
+        Ok(Arc::new(Statistics {
+            num_rows: Precision::Inexact(rows),
+            total_byte_size: Precision::Absent,
+            column_statistics,
+        }))
     }
 
     fn execute(

@@ -9,11 +9,15 @@
 //! first state is always the group's row count.
 
 mod aggregation;
+mod bucket;
 mod builder;
 mod compiled;
 mod finish;
+mod key_sources;
 mod keys;
 mod merge;
+mod read;
+mod revise;
 mod scan;
 mod split;
 
@@ -23,20 +27,22 @@ use std::sync::{Arc, Weak};
 use datafusion::execution::SessionState;
 use parking_lot::Mutex;
 
+pub use self::aggregation::Intake;
 pub use self::builder::RunBuilder;
 pub use self::compiled::{CompiledView, Shape};
 pub use self::finish::FinalAggregateExec;
 use self::merge::{Layout, merge};
-pub use self::scan::{KeyFilter, RunScanExec, merge_runs};
+pub use self::read::{RunReader, states_of};
+pub use self::revise::GroupChange;
+pub use self::scan::{KeyFilter, RunScanExec};
 pub use self::split::single_table;
-use crate::catalog::{Id, QueryText, TableDef, ViewDef};
+use crate::catalog::{Id, QueryText, Source, TableDef, ViewDef};
 use crate::error::{Result, refuse};
 use crate::functions::aggregate::STATE_VERSION;
 use crate::storage::{Snapshot, check_storable};
 
 /// Compiles each view once, on first use.
 pub struct Views {
-    /// Holds the functions that definitions may call.
     state: SessionState,
     compiled: Mutex<HashMap<Id, Compiled>>,
 }
@@ -49,29 +55,29 @@ impl Views {
         Self { state, compiled: Mutex::default() }
     }
 
+    /// Runfold's dialect, with default settings and the program's own functions.
+    pub fn state(&self) -> &SessionState {
+        &self.state
+    }
+
     /// Checks that `query` can be maintained, and settles what its runs hold.
     pub fn define(
         &self,
         name: &str,
         table: &Arc<TableDef>,
         query: QueryText,
+        append_only: bool,
     ) -> Result<(Arc<ViewDef>, Arc<CompiledView>)> {
-        let bindings: Vec<_> = table
-            .schema
-            .fields()
-            .iter()
-            .zip(&table.columns)
-            .map(|(field, column)| (field.name().clone(), column.id))
-            .collect();
-        let view = CompiledView::compile(&self.state, name, table, &bindings, &query)?;
+        let view = CompiledView::compile(&self.state, name, table, &query)?;
         let run_schema = Arc::clone(&view.layout.schema);
         run_schema.fields().iter().try_for_each(|field| check_storable("a key or aggregate", field.data_type()))?;
         let def = Arc::new(ViewDef {
             id: Id::random(),
             name: name.to_owned(),
-            table: table.id,
+            source: Source { table: Arc::clone(table), reads: view.input.columns().collect() },
             query,
-            bindings,
+            append_only,
+            rebuilds: None,
             run_schema,
             state_version: STATE_VERSION,
         });
@@ -84,8 +90,7 @@ impl Views {
             return Ok(Arc::clone(view));
         }
         let def = &snapshot.view(id)?.def;
-        let compiled =
-            CompiledView::compile(&self.state, &def.name, &snapshot.table(def.table)?.def, &def.bindings, &def.query);
+        let compiled = CompiledView::compile(&self.state, &def.name, &def.source.table, &def.query);
         let view = compiled.map_err(|error| {
             error.within(format!("view {} needs a function that this program has not registered", def.name))
         })?;

@@ -1,4 +1,4 @@
-//! The ingest operator, and the insert behind it that every way in shares.
+//! The ingest operator, through which every planned statement changes a table.
 
 use std::sync::{Arc, LazyLock};
 
@@ -10,64 +10,41 @@ use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSe
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, SendableRecordBatchStream, execute_stream_partitioned,
 };
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 
-use super::stage::stage;
-use super::{Engine, Transaction};
-use crate::catalog::TableDef;
-use crate::error::{ErrorKind, Result};
+use super::{Destination, OnConflict};
+use crate::error::Result;
 use crate::exec::{self, Batches, Timeout, debug_as_name, operator_basics};
-use crate::storage::{Action, Snapshot};
+use crate::storage::Pin;
 use crate::table::Conform;
 
-/// Where inserted rows go.
+/// What is done with the operator's input.
 #[derive(Clone)]
-pub struct Destination {
-    pub engine: Arc<Engine>,
-    pub table: Arc<TableDef>,
-    /// Without one, the insert commits by itself.
-    pub transaction: Option<Arc<Transaction>>,
+pub enum Operation {
+    /// The input has the table's columns.
+    Insert(OnConflict),
+    /// The input has rows of a snapshot, with their ids, and then new values for the `assigned` columns.
+    /// With none assigned, the rows are deleted.
+    Modify {
+        read_from: Arc<Pin>,
+        assigned: Vec<usize>,
+        /// Whether a join may give a row more than once.
+        may_repeat: bool,
+    },
 }
 
-impl Destination {
-    fn snapshot(&self) -> Arc<Snapshot> {
-        self.transaction
-            .as_ref()
-            .map_or_else(|| self.engine.storage.snapshot(), |transaction| Arc::clone(&transaction.pin().snapshot))
-    }
-
-    /// Inserts streams of the table's schema, and returns how many rows they held. With a writer and
-    /// sequence number that the table has already seen, it inserts nothing.
-    pub async fn insert(&self, inputs: Vec<Batches>, sequence: Option<(String, u64)>, timeout: Timeout) -> Result<u64> {
-        self.engine.storage.check_writable()?;
-        let is_repeat = || {
-            let latest = |writer| self.snapshot().table(self.table.id).ok()?.writers.get(writer).copied();
-            sequence.as_ref().is_some_and(|(writer, number)| latest(writer).is_some_and(|latest| latest >= *number))
-        };
-        if is_repeat() {
-            return Ok(0);
-        }
-        // A transaction's rows go to the log in one record, so only so many may wait in memory.
-        let use_log = self.transaction.as_ref().is_none_or(|transaction| {
-            transaction.bytes_in_memory() < self.engine.storage.files().memory().checkpoint_bytes()
-        });
-        // The commit is outside the timeout: once it has begun, only its outcome is a true answer.
-        let append = timeout.limit(stage(&self.engine, &self.snapshot(), self.table.id, inputs, use_log)).await?;
-        let rows = append.parts.iter().map(|part| part.rows).sum();
-        let mut actions = Vec::from_iter(sequence.clone().map(|(writer, number)| Action::Sequence {
-            table: self.table.id,
-            writer,
-            number,
-        }));
-        actions.extend((rows > 0).then_some(Action::Append(append)));
-        match self.engine.submit(self.transaction.as_deref(), actions).await {
-            Err(error) if error.kind() == ErrorKind::Conflict && is_repeat() => Ok(0),
-            outcome => outcome.map(|()| rows),
+impl Operation {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Insert(OnConflict::Fail) => "insert",
+            Self::Insert(_) => "upsert",
+            Self::Modify { assigned, .. } if assigned.is_empty() => "delete",
+            Self::Modify { .. } => "update",
         }
     }
 }
 
-static COUNT: LazyLock<SchemaRef> =
+pub static COUNT: LazyLock<SchemaRef> =
     LazyLock::new(|| Arc::new(Schema::new(vec![Field::new("count", DataType::UInt64, false)])));
 
 /// The result of a statement that wrote `rows` rows, in DataFusion's form.
@@ -81,31 +58,42 @@ pub fn count_batch(rows: u64) -> Result<RecordBatch> {
 pub struct IngestExec {
     input: Arc<dyn ExecutionPlan>,
     destination: Destination,
+    pub operation: Operation,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
 }
 debug_as_name!(IngestExec);
 
 impl IngestExec {
-    pub fn new(input: Arc<dyn ExecutionPlan>, destination: Destination) -> Self {
+    pub fn new(input: Arc<dyn ExecutionPlan>, destination: Destination, operation: Operation) -> Self {
         Self {
             input,
             destination,
+            operation,
             properties: exec::properties(EquivalenceProperties::new(Arc::clone(&COUNT)), 1),
             metrics: ExecutionPlanMetricsSet::new(),
         }
     }
 
-    /// Runs the insert, and returns how many rows it held.
+    /// Runs the statement, and returns how many rows it changed.
     pub async fn run(&self, context: Arc<TaskContext>) -> Result<u64> {
-        let (conform, timeout) =
-            (Arc::new(Conform::by_position(&self.destination.table)), Timeout::of(context.session_config()));
-        let fit = |input: SendableRecordBatchStream| {
-            let conform = Arc::clone(&conform);
-            input.map(move |batch| conform.apply(&batch?)).boxed()
-        };
-        let inputs = execute_stream_partitioned(Arc::clone(&self.input), context)?.into_iter().map(fit).collect();
-        self.destination.insert(inputs, None, timeout).await
+        let timeout = Timeout::of(context.session_config());
+        let inputs = execute_stream_partitioned(Arc::clone(&self.input), context)?
+            .into_iter()
+            .map(|input| input.err_into().boxed());
+        match &self.operation {
+            Operation::Insert(on_conflict) => {
+                let conform = Arc::new(Conform::by_position(&self.destination.table));
+                let fit = |input: Batches| {
+                    let conform = Arc::clone(&conform);
+                    input.map(move |batch| conform.apply(&batch?)).boxed()
+                };
+                self.destination.insert(inputs.map(fit).collect(), on_conflict, None, timeout).await
+            }
+            Operation::Modify { read_from, assigned, may_repeat } => {
+                self.destination.modify(read_from, inputs.collect(), assigned, *may_repeat, timeout).await
+            }
+        }
     }
 }
 
@@ -114,7 +102,12 @@ impl DisplayAs for IngestExec {
         let (snapshot, table) = (self.destination.snapshot(), &self.destination.table);
         let ids = snapshot.table(table.id).map_or(&[][..], |table| &table.views);
         let views: Vec<&str> = ids.iter().filter_map(|view| Some(snapshot.relation(*view).ok()?.name())).collect();
-        write!(f, "IngestExec: table={}, segments={}, views=[{}]", table.name, table.segments, views.join(", "))
+        write!(f, "IngestExec: table={}, segments={}, views=[{}]", table.name, table.segments, views.join(", "))?;
+        if matches!(self.operation, Operation::Insert(OnConflict::Fail)) {
+            Ok(())
+        } else {
+            write!(f, ", operation={}", self.operation.name())
+        }
     }
 }
 

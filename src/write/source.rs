@@ -19,11 +19,10 @@ use url::Url;
 
 use crate::catalog::{TableDef, stored_type};
 use crate::error::{Error, Result, refuse};
-use crate::exec::{self, Batches};
+use crate::exec::{self, BATCH_ROWS, Batches};
 use crate::storage::{read_row_group, remote_store};
 use crate::table::Conform;
 
-const BATCH_ROWS: usize = 8192;
 const CONCURRENT_FOOTERS: usize = 16;
 const GLOB_CHARACTERS: [char; 3] = ['*', '?', '['];
 const MATCHING: MatchOptions =

@@ -5,8 +5,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{RecordBatch, UInt64Array};
 use arrow::compute::concat_batches;
+use arrow::datatypes::SchemaRef;
 use datafusion::common::runtime::JoinSet;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
@@ -15,58 +16,83 @@ use super::Engine;
 use crate::arrays::{batch_bytes, compact_batch};
 use crate::catalog::{Id, TableDef};
 use crate::error::Result;
-use crate::exec::Batches;
-use crate::storage::{Append, Content, Piece, PieceWriter, Snapshot};
-use crate::table::split_by_segment;
-use crate::view::RunBuilder;
+use crate::exec::{BATCH_ROWS, Batches};
+use crate::storage::{Append, PerView, Piece, PieceWriter, Place, Role, Snapshot};
+use crate::table::{Admission, split_by_partition, split_by_segment};
+use crate::view::{CompiledView, Intake, RunBuilder};
 
 /// An insert of up to this much goes in the log instead of in files.
 const LOG_ROW_BYTES: usize = 1 << 20;
 /// So do a view's runs, up to this much from each input.
 pub(super) const LOG_RUN_BYTES: usize = 1 << 18;
-/// Larger batches are cut, so that budgets are checked often and workers overlap.
-const BATCH_ROWS: usize = 8192;
 const CHANNEL_BATCHES: usize = 8;
 
-type Builders = Vec<(Id, RunBuilder)>;
+pub(super) type Builders = Vec<(Id, RunBuilder)>;
 
-/// Stages `inputs`, whose batches have the table's schema, for the views that it has in `snapshot`.
-/// Without `use_log`, everything goes to files.
-pub async fn stage(
-    engine: &Engine,
-    snapshot: &Snapshot,
-    table: Id,
-    inputs: Vec<Batches>,
-    use_log: bool,
-) -> Result<Append> {
-    let (table, files, input_count) = (snapshot.table(table)?, engine.storage.files(), inputs.len().max(1));
-    let views = table.views.iter().map(|&id| Ok((id, engine.views.get(snapshot, id)?))).collect::<Result<Vec<_>>>()?;
-    let mut jobs = inputs.into_iter().map(|input| {
-        let builder = |(id, view): &(Id, _)| (*id, RunBuilder::new(files, Arc::clone(view), input_count * views.len()));
-        let job = Job {
-            table: Arc::clone(&table.def),
-            parts: PieceWriter::new(files, Content::Parts, &table.def.schema),
-            builders: views.iter().map(builder).collect(),
-            view_workers: (engine.parallelism / input_count).max(1),
-        };
-        job.run(input, if use_log { LOG_ROW_BYTES / input_count } else { 0 })
-    });
-    let mut staged = Append {
-        table: table.def.id,
-        parts: Vec::new(),
-        runs: views.iter().map(|(id, _)| (*id, Vec::new())).collect(),
-    };
-    let results = match (input_count, jobs.next()) {
-        (1, Some(only)) => vec![only.await?],
-        (_, first) => all_of(first.into_iter().chain(jobs).collect()).await?,
-    };
-    for result in results.into_iter().flatten() {
-        match staged.runs.iter_mut().find(|(view, _)| *view == result.0) {
-            Some((_, runs)) => runs.extend(result.1),
-            None => staged.parts.extend(result.1),
-        }
+/// Stages one statement's rows, for the views that their table has in the statement's snapshot.
+pub(super) struct Stager {
+    engine: Arc<Engine>,
+    /// As the statement knows it.
+    pub table: Arc<TableDef>,
+    part_schema: SchemaRef,
+    views: Vec<(Id, Arc<CompiledView>)>,
+    admission: Admission,
+}
+
+impl Stager {
+    pub fn new(engine: &Arc<Engine>, snapshot: &Snapshot, table: &Arc<TableDef>) -> Result<Arc<Self>> {
+        let stored = snapshot.table(table.id)?;
+        Ok(Arc::new(Self {
+            engine: Arc::clone(engine),
+            table: Arc::clone(table),
+            part_schema: table.part_schema(),
+            views: stored.views.iter().map(|&id| Ok((id, engine.views.get(snapshot, id)?))).collect::<Result<_>>()?,
+            admission: Admission::new(stored),
+        }))
     }
-    Ok(staged)
+
+    pub fn nothing(&self) -> Append {
+        let runs = self.views.iter().map(|(id, _)| (*id, Vec::new())).collect();
+        Append { table: self.table.id, next_column: self.table.next_column, parts: Vec::new(), runs }
+    }
+
+    /// Adds `inputs`, whose batches have the table's schema, to `staged`. Without `use_log`, everything goes to files.
+    pub async fn stage(self: &Arc<Self>, inputs: Vec<Batches>, use_log: bool, staged: &mut Append) -> Result<()> {
+        let (files, input_count) = (self.engine.storage.files(), inputs.len().max(1));
+        let mut jobs = inputs.into_iter().map(|input| {
+            let builder = |(id, view): &(Id, _)| {
+                (*id, RunBuilder::new(files, Arc::clone(view), Intake::Add, input_count * self.views.len()))
+            };
+            let job = Job {
+                stager: Arc::clone(self),
+                builders: self.views.iter().map(builder).collect(),
+                view_workers: (self.engine.parallelism / input_count).max(1),
+            };
+            job.run(input, if use_log { LOG_ROW_BYTES / input_count } else { 0 })
+        });
+        let results = match (input_count, jobs.next()) {
+            (1, Some(only)) => vec![only.await?],
+            (_, first) => all_of(first.into_iter().chain(jobs).collect()).await?,
+        };
+        for (relation, pieces) in results.into_iter().flatten() {
+            match staged.runs.iter_mut().find(|(view, _)| *view == relation) {
+                Some((_, runs)) => runs.extend(pieces),
+                None => staged.parts.extend(pieces),
+            }
+        }
+        Ok(())
+    }
+
+    /// The rows with the part schema, and so with ids.
+    pub fn numbered(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+        let ids = Arc::new(UInt64Array::from_iter_values(self.engine.new_row_ids(rows.num_rows())));
+        Ok(RecordBatch::try_new(Arc::clone(&self.part_schema), [rows.columns(), &[ids]].concat())?)
+    }
+
+    fn placed(&self, segment: u16, rows: RecordBatch) -> Result<Vec<(Place, RecordBatch)>> {
+        let admit = |(partition, rows)| self.admission.check(partition).map(|()| (Place { partition, segment }, rows));
+        split_by_partition(&self.table, rows)?.into_iter().map(admit).collect()
+    }
 }
 
 /// Runs each job as a task and returns their results in order. The first failure cancels the rest.
@@ -85,12 +111,11 @@ pub(super) async fn all_of<T: Send + 'static>(
 }
 
 /// New pieces, each list with its table or view.
-type Staged = Vec<(Id, crate::storage::Pieces)>;
+type Staged = PerView;
 
 /// The staging of one input stream.
 struct Job {
-    table: Arc<TableDef>,
-    parts: PieceWriter,
+    stager: Arc<Stager>,
     builders: Builders,
     view_workers: usize,
 }
@@ -110,25 +135,31 @@ impl Job {
         if batches.is_empty() {
             return Ok(Vec::new());
         }
-        let mut parts = Vec::new();
-        for (segment, rows) in split_by_segment(&self.table, concat_batches(&self.table.schema, batches)?)? {
+        let (table, mut parts) = (&self.stager.table, Vec::new());
+        for (segment, rows) in split_by_segment(table, concat_batches(&table.schema, batches)?)? {
+            let rows = self.stager.numbered(&rows)?;
             push(&mut self.builders, segment, &rows).await?;
-            parts.push(Piece::in_memory(segment, compact_batch(&rows)?));
+            for (place, rows) in self.stager.placed(segment, rows)? {
+                parts.push(Piece::in_memory(place, Role::PART, compact_batch(&rows)?));
+            }
         }
         let mut staged = finish(self.builders, LOG_ROW_BYTES).await?;
-        staged.push((self.table.id, parts));
+        staged.push((table.id, parts));
         Ok(staged)
     }
 
     async fn run_large(self, mut input: Batches, log_bytes: usize) -> Result<Staged> {
-        let Self { table, mut parts, mut builders, view_workers } = self;
+        let Self { stager, mut builders, view_workers } = self;
         let (sender, mut receiver) = mpsc::channel::<(u16, RecordBatch)>(CHANNEL_BATCHES);
-        let (table_id, mut senders) = (table.id, vec![sender]);
+        let (placer, mut senders) = (Arc::clone(&stager), vec![sender]);
         let write_parts = async move {
+            let mut parts = PieceWriter::new(placer.engine.storage.files(), Role::PART, &placer.part_schema);
             while let Some((segment, rows)) = receiver.recv().await {
-                parts.write(segment, &rows).await?;
+                for (place, rows) in placer.placed(segment, rows)? {
+                    parts.write(place, &rows).await?;
+                }
             }
-            Ok(vec![(table_id, parts.finish().await?)])
+            Ok(vec![(placer.table.id, parts.finish().await?)])
         };
         let mut workers: Vec<futures::future::BoxFuture<Result<Staged>>> = vec![Box::pin(write_parts)];
         let views_each = builders.len().div_ceil(view_workers);
@@ -145,9 +176,12 @@ impl Job {
         }
         workers.push(Box::pin(async move {
             while let Some(batch) = input.try_next().await? {
+                // Cut, so that budgets are checked often and workers overlap.
                 for start in (0..batch.num_rows()).step_by(BATCH_ROWS) {
-                    for rows in split_by_segment(&table, batch.slice(start, BATCH_ROWS.min(batch.num_rows() - start)))?
+                    for (segment, rows) in
+                        split_by_segment(&stager.table, batch.slice(start, BATCH_ROWS.min(batch.num_rows() - start)))?
                     {
+                        let rows = (segment, stager.numbered(&rows)?);
                         for sender in &senders {
                             if sender.send(rows.clone()).await.is_err() {
                                 // That worker has failed, and its error is the one to report.
@@ -163,14 +197,14 @@ impl Job {
     }
 }
 
-async fn push(builders: &mut Builders, segment: u16, rows: &RecordBatch) -> Result<()> {
+pub(super) async fn push(builders: &mut Builders, segment: u16, rows: &RecordBatch) -> Result<()> {
     for (_, builder) in builders {
         builder.push_rows(segment, rows).await?;
     }
     Ok(())
 }
 
-async fn finish(builders: Builders, log_bytes: usize) -> Result<Staged> {
+pub(super) async fn finish(builders: Builders, log_bytes: usize) -> Result<Staged> {
     futures::future::try_join_all(
         builders.into_iter().map(|(view, builder)| async move { Ok((view, builder.finish(log_bytes).await?)) }),
     )

@@ -1,7 +1,7 @@
-//! A transaction is a private snapshot, and the actions that led to it from the one it began with.
+//! A transaction is a private snapshot, and the steps that led to it from the one it began with.
 //!
-//! Committing applies the same actions to the latest snapshot. Appends always apply; an action that
-//! no longer can, such as one on a table that has been dropped, is a conflict.
+//! Committing takes the same steps from the latest snapshot. One that no longer can be taken, such as
+//! changing a row that someone else has changed, is a conflict.
 
 use std::sync::Arc;
 
@@ -9,12 +9,15 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use parking_lot::Mutex;
 
 use super::Engine;
+use super::commit::Step;
 use crate::error::{Error, Result};
 use crate::storage::{Action, Pin};
 
 pub struct Transaction {
-    /// The actions are `None` once it has ended.
-    state: Mutex<(Arc<Pin>, Option<Vec<Action>>)>,
+    /// The steps are `None` once it has ended.
+    state: Mutex<(Arc<Pin>, Option<Vec<Step>>)>,
+    /// Held while steps are added, since appends may be awaited side by side.
+    adding: tokio::sync::Mutex<()>,
     memory: MemoryReservation,
 }
 
@@ -22,6 +25,7 @@ impl Transaction {
     pub fn begin(engine: &Engine, pin: Arc<Pin>) -> Arc<Self> {
         Arc::new(Self {
             state: Mutex::new((pin, Some(Vec::new()))),
+            adding: Default::default(),
             memory: engine.storage.files().memory().reserve("Runfold transaction"),
         })
     }
@@ -35,32 +39,23 @@ impl Transaction {
         self.memory.size()
     }
 
-    fn add(&self, new: Vec<Action>) -> Result<()> {
-        let (pin, actions) = &mut *self.state.lock();
-        let (actions, next) =
-            (actions.as_mut().ok_or_else(|| Error::invalid("the transaction has ended"))?, pin.with(&new)?);
-        let pieces = new.iter().flat_map(Action::additions).flat_map(|(_, pieces)| pieces);
+    pub(super) async fn add(&self, engine: &Engine, mut new: Vec<Step>) -> Result<()> {
+        let (_adding, before) = (self.adding.lock().await, self.pin());
+        let actions = engine.resolve(&before, &mut new).await?;
+        let (pin, steps) = &mut *self.state.lock();
+        let (steps, next) =
+            (steps.as_mut().ok_or_else(|| Error::invalid("the transaction has ended"))?, before.with(&actions)?);
+        let pieces = actions.iter().flat_map(Action::additions).flat_map(|(_, pieces)| pieces);
         self.memory
             .try_grow(pieces.filter_map(|piece| piece.batch()).map(|batch| batch.get_array_memory_size()).sum())?;
-        *pin = pin.with_snapshot(next);
-        actions.extend(new);
+        *pin = before.with_snapshot(next);
+        steps.extend(new);
         Ok(())
     }
 
-    /// Ends the transaction. Committing the actions commits it; dropping them rolls it back.
-    pub fn end(&self) -> Vec<Action> {
+    /// Ends the transaction. Submitting the steps commits it; dropping them rolls it back.
+    pub fn end(&self) -> Vec<Step> {
         self.memory.free();
         self.state.lock().1.take().unwrap_or_default()
-    }
-}
-
-impl Engine {
-    /// Adds `actions` to the transaction, or commits them if there is none.
-    pub async fn submit(&self, transaction: Option<&Transaction>, actions: Vec<Action>) -> Result<()> {
-        self.storage.check_writable()?;
-        match transaction {
-            Some(transaction) => transaction.add(actions),
-            None => self.commit(actions).await,
-        }
     }
 }

@@ -176,6 +176,85 @@ async fn the_process_dies_at_each_call() {
     fail_every_call(Fault::Crash).await;
 }
 
+/// A keyed and partitioned table, with rows in files and in the log.
+const METERS: &str = "CREATE TABLE m (day INT, meter INT, kwh INT, PRIMARY KEY (day, meter)) PARTITION BY RANGE (day) (EVERY (1)) ORDER BY (meter);
+    CREATE VIEW peaks WITH (CONTINUOUS) AS SELECT meter, count(*), sum(kwh), max(kwh) FROM m GROUP BY meter;
+    INSERT INTO m VALUES (1, 1, 50), (1, 2, 7), (2, 1, 9), (2, 2, 30); VACUUM; INSERT INTO m VALUES (3, 1, 4), (3, 2, 2)";
+const CHANGES: [&str; 9] = [
+    "INSERT INTO m VALUES (2, 2, 3), (4, 1, 60) ON CONFLICT DO UPDATE SET kwh = excluded.kwh",
+    "ALTER TABLE m DROP PARTITIONS BEFORE 2",
+    "ALTER TABLE m ADD COLUMN note TEXT DEFAULT 'old'",
+    "BEGIN; DELETE FROM m WHERE kwh = 60; UPDATE m SET kwh = kwh + 1 WHERE day = 3; COMMIT",
+    "REBUILD VIEW peaks",
+    "VACUUM m",
+    "ALTER VIEW peaks DISCARD HISTORY WHERE meter = 2",
+    "ANALYZE m",
+    "UPDATE m SET kwh = 0 WHERE day = 2",
+];
+
+async fn meter_state(db: &Database) -> Vec<String> {
+    [
+        run(db, "SELECT * FROM m WHERE meter < 9 ORDER BY 1, 2").await,
+        run(db, "SELECT * FROM peaks WHERE meter < 9 ORDER BY 1").await,
+    ]
+    .concat()
+}
+
+/// Each change is there if it was acknowledged, and otherwise whole or not at all. So is each of the appends beside them.
+#[tokio::test(flavor = "multi_thread")]
+async fn changes_survive_a_fault_at_each_call() {
+    let (template, mut expected) = (tempfile::tempdir().unwrap(), HashMap::new());
+    let db = Database::open(template.path()).await.unwrap();
+    run(&db, METERS).await;
+    db.close().await.unwrap();
+    let faults = [Fault::Before, Fault::After, Fault::Crash];
+    // A soak tries every kind of fault at every call, and a quick run one kind at each.
+    for (at, kind) in (0..).flat_map(|at| (0..rounds(1, 3) as usize).map(move |kind| (at, kind))) {
+        let (folder, plan, after_power_cut) =
+            (copy_of(template.path()), Plan::new(faults[(at + kind) % 3], at), tempfile::tempdir().unwrap());
+        let root = folder.path().canonicalize().unwrap();
+        let (hook, synced) = faulty_disk(&root, &plan);
+        let (mut acknowledged, mut appended) = (Vec::new(), Vec::new());
+        if let Ok(db) = Database::builder().disk_hook(hook).open(&root).await {
+            for (step, change) in CHANGES.iter().enumerate() {
+                let append = format!("INSERT INTO m (day, meter, kwh) VALUES ({}, 9, 1)", 10 + step);
+                let outcomes = tokio::join!(try_batches(&db, change), try_batches(&db, &append));
+                acknowledged.push(outcomes.0.is_ok());
+                appended.extend(outcomes.1.is_ok().then(|| (10 + step).to_string()));
+            }
+            let _ = db.close().await;
+        }
+        let mut with_first_failure = acknowledged.clone();
+        with_first_failure.iter_mut().filter(|done| !**done).take(1).for_each(|done| *done = true);
+        for applied in [&acknowledged, &with_first_failure] {
+            if !expected.contains_key(applied) {
+                let script = CHANGES
+                    .iter()
+                    .zip(applied)
+                    .filter(|(_, done)| **done)
+                    .fold(METERS.to_owned(), |script, (change, _)| script + ";" + change);
+                let model = Database::in_memory().await.unwrap();
+                run(&model, &script).await;
+                expected.insert(applied.clone(), meter_state(&model).await);
+            }
+        }
+        synced.lock().unwrap().restore(&root, after_power_cut.path());
+        for image in [&root, after_power_cut.path()] {
+            let db = Database::open(image).await.unwrap_or_else(|error| panic!("{plan:?}: {error}"));
+            let (state, days) = (meter_state(&db).await, run(&db, "SELECT day FROM m WHERE meter = 9").await);
+            assert!(
+                state == expected[&acknowledged] || state == expected[&with_first_failure],
+                "{plan:?} {acknowledged:?}: {state:?}"
+            );
+            assert!(appended.iter().all(|day| days.contains(day)), "{plan:?}: {days:?}");
+            assert_sound(&db).await;
+        }
+        if !plan.struck() {
+            return assert!(at > 50 && !acknowledged.contains(&false), "{plan:?}");
+        }
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn creation_can_be_cut_off_anywhere() {
     for at in 0.. {

@@ -4,12 +4,14 @@
 
 mod aggregates;
 mod api;
+mod changes;
 mod commits;
 mod damage;
 mod faults;
 mod files;
 mod object_storage;
 mod processes;
+mod retention;
 mod shell;
 mod sql_files;
 mod stored;

@@ -56,4 +56,4 @@ macro_rules! sql_files {
         }
     )+};
 }
-sql_files!(tables, views, aggregates, time, transactions);
+sql_files!(tables, views, aggregates, time, transactions, upserts, changes, partitions, alter, maintenance);

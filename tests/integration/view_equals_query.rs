@@ -1,4 +1,5 @@
-//! A view returns what its query does, over random schemas, batches, segment counts, merges and reopens.
+//! A view returns what its query does, over random schemas, batches, segment counts, updates, deletes,
+//! changes of columns, maintenance and reopens.
 
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -64,6 +65,34 @@ impl Case {
         self.random.random_range(0..self.kinds.len())
     }
 
+    fn column_names(&self) -> String {
+        (0..self.kinds.len()).map(|at| format!("c{at}")).collect::<Vec<_>>().join(", ")
+    }
+
+    fn change(&mut self) -> String {
+        let (column, id) = (self.column(), self.random.random_range(0..=self.next_id));
+        let rows = [
+            format!("id = {id}"),
+            format!("id % 3 = {}", id % 3),
+            format!("id > {id} AND c{column} IS NULL"),
+            "id IN (SELECT max(id) FROM t)".into(),
+        ];
+        let (rows, value) =
+            (rows.choose(&mut self.random).unwrap(), self.kinds[column].1.choose(&mut self.random).unwrap());
+        let value = if self.random.random_bool(0.2) { "NULL" } else { value };
+        match self.random.random_range(0..12) {
+            0..4 => format!("DELETE FROM t WHERE {rows}"),
+            4..8 => format!("UPDATE t SET c{column} = {value} WHERE {rows}"),
+            8 => format!(
+                "BEGIN; {}; UPDATE t SET id = id + 1 WHERE {rows}; DELETE FROM t WHERE {rows}; COMMIT",
+                self.insert()
+            ),
+            9 => "ALTER TABLE t DROP COLUMN IF EXISTS spare, ADD COLUMN spare TEXT DEFAULT 'x'".into(),
+            10 => ["VACUUM", "VACUUM FULL t", "ANALYZE"].choose(&mut self.random).unwrap().to_string(),
+            _ => "REBUILD VIEW v0".into(),
+        }
+    }
+
     fn create_table(&mut self) -> String {
         let columns: Vec<String> =
             self.kinds.iter().enumerate().map(|(at, kind)| format!("c{at} {}", kind.0)).collect();
@@ -113,15 +142,15 @@ impl Case {
             });
             format!("({}, {})", self.next_id, values.collect::<Vec<_>>().join(", "))
         });
-        format!("INSERT INTO t VALUES {}", rows.collect::<Vec<_>>().join(", "))
+        let rows = rows.collect::<Vec<_>>().join(", ");
+        format!("INSERT INTO t (id, {}) VALUES {rows}", self.column_names())
     }
 
     /// Enough rows to go to files, and for a view by `id` to have several blocks.
     fn insert_many(&mut self) -> String {
-        let columns: Vec<String> = (0..self.kinds.len()).map(|at| format!("c{at}")).collect();
         format!(
-            "INSERT INTO t SELECT i, {} FROM generate_series(1, 18000) AS i, (SELECT * FROM t LIMIT 2)",
-            columns.join(", ")
+            "INSERT INTO t (id, {0}) SELECT i, {0} FROM generate_series(1, 18000) AS i, (SELECT * FROM t LIMIT 2)",
+            self.column_names()
         )
     }
 
@@ -183,8 +212,8 @@ async fn over_random_histories() {
         let mut db = Database::open(folder.path()).await.unwrap();
         run(&db, &case.create_table()).await;
         run(&db, &case.create_view()).await;
-        for step in 0..24 {
-            match case.random.random_range(0..12) {
+        for step in 0..32 {
+            match case.random.random_range(0..18) {
                 _ if step == 12 && seed % 8 == 0 => drop(run(&db, &case.insert_many()).await),
                 0 => drop(run(&db, &case.create_view()).await),
                 1 => case.compare(&db, seed).await,
@@ -196,6 +225,7 @@ async fn over_random_histories() {
                     close_with_checkpoint(db).await;
                     db = Database::open(folder.path()).await.unwrap();
                 }
+                5..11 => drop(run(&db, &case.change()).await),
                 _ => drop(run(&db, &case.insert()).await),
             }
         }

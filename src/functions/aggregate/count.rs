@@ -6,10 +6,22 @@ use arrow::array::{ArrayRef, AsArray, Int64Array};
 use arrow::datatypes::Int64Type;
 use datafusion::error::Result;
 
-use super::{Aggregator, Rows};
+use super::{Aggregator, Removal, Rows};
 
 #[derive(Default)]
 pub struct Count(Vec<i64>);
+
+impl Count {
+    fn add(&mut self, step: i64, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
+        let rows = arguments.iter().fold(rows.clone(), |rows, argument| rows.non_null(argument));
+        if rows.is_ungrouped() {
+            self.0[0] += step * rows.count() as i64;
+        } else {
+            rows.fold(&mut self.0, |count, _| *count += step);
+        }
+        Ok(())
+    }
+}
 
 impl Aggregator for Count {
     fn resize(&mut self, groups: usize) {
@@ -17,13 +29,15 @@ impl Aggregator for Count {
     }
 
     fn update(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
-        let rows = arguments.iter().fold(rows.clone(), |rows, argument| rows.non_null(argument));
-        if rows.is_ungrouped() {
-            self.0[0] += rows.count() as i64;
-        } else {
-            rows.fold(&mut self.0, |count, _| *count += 1);
-        }
-        Ok(())
+        self.add(1, arguments, rows)
+    }
+
+    fn removal(&self) -> Removal {
+        Removal::Subtract
+    }
+
+    fn retract(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
+        self.add(-1, arguments, rows)
     }
 
     fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()> {

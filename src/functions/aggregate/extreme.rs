@@ -10,7 +10,7 @@ use arrow::datatypes::DataType;
 use datafusion::error::Result;
 
 use super::domain::{Domain, Kept, keep, kept_key, with_domain};
-use super::{Aggregator, Rows};
+use super::{Aggregator, Removal, Rows};
 
 pub fn aggregator<const MAX: bool>(data_type: &DataType) -> Result<Box<dyn Aggregator>> {
     Ok(with_domain!(data_type, domain => Box::new(Extreme::<_, MAX> { domain, best: Vec::new(), heap_bytes: 0 })))
@@ -68,6 +68,10 @@ impl<D: Domain, const MAX: bool> Aggregator for Extreme<D, MAX> {
             Some(best) => self.offer(&best, &Rows::ungrouped(1)),
             None => self.offer(values, rows),
         }
+    }
+
+    fn removal(&self) -> Removal {
+        Removal::Select
     }
 
     fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()> {

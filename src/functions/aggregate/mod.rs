@@ -40,6 +40,17 @@ pub use self::udaf::all;
 /// The version of every built-in state's layout.
 pub const STATE_VERSION: u32 = 1;
 
+/// How an aggregate's state follows the removal of rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Removal {
+    /// Retracted rows give a negative state, which is merged in.
+    Subtract,
+    /// The state is one row's. It stands unless it is also the state of the retracted rows.
+    Select,
+    /// The state must be made again from the rows that remain.
+    Recompute,
+}
+
 /// The running states of one aggregate call, for any number of groups.
 pub trait Aggregator: Send {
     /// Grows to `groups` groups. New ones have seen no rows.
@@ -47,6 +58,21 @@ pub trait Aggregator: Send {
 
     /// Adds input rows: the call's arguments, then its `ORDER BY` columns.
     fn update(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()>;
+
+    /// How rows can be taken out of a state.
+    fn removal(&self) -> Removal {
+        Removal::Recompute
+    }
+
+    /// Takes in rows that are leaving the table, to give the state that [`Self::removal`] needs.
+    fn retract(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
+        self.update(arguments, rows)
+    }
+
+    /// Whether subtracting has left this group's state too inexact to keep.
+    fn has_drifted(&self, _group: usize) -> bool {
+        false
+    }
 
     /// Adds states that [`Self::state`] produced.
     fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()>;

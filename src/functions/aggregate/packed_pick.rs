@@ -10,7 +10,7 @@ use arrow::buffer::NullBuffer;
 use arrow::datatypes::DataType;
 use datafusion::error::Result;
 
-use super::{Aggregator, Rows};
+use super::{Aggregator, Removal, Rows};
 use crate::arrays::{from_ordinals, ordinals};
 
 const NO_ROW: i128 = i128::MIN;
@@ -52,6 +52,10 @@ impl Aggregator for PackedPick {
         let Some(packable) = packable else { return Ok(()) };
         self.general.resize(self.best.len());
         self.general.update(arguments, &rows.passing(Some(&arrow::compute::not(&packable)?)))
+    }
+
+    fn removal(&self) -> Removal {
+        Removal::Select
     }
 
     fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()> {

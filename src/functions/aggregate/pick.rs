@@ -13,7 +13,7 @@ use datafusion::error::Result;
 
 use super::domain::{Domain, Encoded, Kept, Narrow, keep, kept_key, with_domain};
 use super::packed_pick::PackedPick;
-use super::{Aggregator, Rows};
+use super::{Aggregator, Removal, Rows};
 use crate::arrays::has_ordinals;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -113,6 +113,10 @@ impl<T: Domain, V: Domain> Aggregator for Pick<T, V> {
             rows = rows.non_null(&arguments[1]);
         }
         self.offer(&arguments[0], &arguments[1..], &rows)
+    }
+
+    fn removal(&self) -> Removal {
+        Removal::Select
     }
 
     fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()> {

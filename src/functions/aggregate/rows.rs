@@ -1,7 +1,7 @@
 //! Which group each row of a batch belongs to, and the loops over them.
 
 use arrow::array::{Array, BooleanArray};
-use arrow::buffer::NullBuffer;
+use arrow::buffer::{BooleanBuffer, NullBuffer};
 
 /// The rows of one batch that an aggregate should see, with their groups.
 #[derive(Clone)]
@@ -29,6 +29,12 @@ impl<'a> Rows<'a> {
             Some(filter) => self.within(Some(&NullBuffer::new(filter.values().clone()))).within(filter.nulls()),
             None => self.clone(),
         }
+    }
+
+    /// Only the rows whose group is among `chosen`, which has a flag for each group.
+    pub fn of_groups(&self, chosen: &BooleanBuffer) -> Self {
+        let is_chosen = |row: usize| chosen.value(self.groups.map_or(0, |groups| groups[row]));
+        self.within(Some(&NullBuffer::new(BooleanBuffer::collect_bool(self.len, is_chosen))))
     }
 
     /// Only the rows where `array` is not NULL.

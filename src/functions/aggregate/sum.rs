@@ -12,7 +12,7 @@ use num_bigint::BigInt;
 
 use super::call::{Call, Kind};
 use super::total::{Addend, Total, Totals};
-use super::{Aggregator, Rows};
+use super::{Aggregator, Removal, Rows};
 use crate::arrays::retype;
 
 /// The type that `sum` or `avg` casts its argument to.
@@ -148,21 +148,39 @@ struct Components {
 /// State columns of one exact total.
 const TOTAL_COLUMNS: usize = 3;
 
-impl Aggregator for Components {
-    fn resize(&mut self, groups: usize) {
-        self.totals.iter_mut().for_each(|total| total.resize(groups));
-    }
-
-    fn update(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
+impl Components {
+    fn feed(
+        &mut self,
+        arguments: &[ArrayRef],
+        take: impl Fn(&mut dyn Aggregator, &[ArrayRef]) -> Result<()>,
+    ) -> Result<()> {
         let Some(intervals) = arguments[0].as_primitive_opt::<IntervalMonthDayNanoType>() else {
-            return self.totals[0].update(&[cast(&arguments[0], &DataType::Int64)?], rows);
+            return take(&mut *self.totals[0], &[cast(&arguments[0], &DataType::Int64)?]);
         };
         let parts: [fn(IntervalMonthDayNano) -> i64; 3] =
             [|of| of.months.into(), |of| of.days.into(), |of| of.nanoseconds];
         self.totals
             .iter_mut()
             .zip(parts)
-            .try_for_each(|(total, part)| total.update(&[Arc::new(intervals.unary::<_, Int64Type>(part))], rows))
+            .try_for_each(|(total, part)| take(&mut **total, &[Arc::new(intervals.unary::<_, Int64Type>(part))]))
+    }
+}
+
+impl Aggregator for Components {
+    fn resize(&mut self, groups: usize) {
+        self.totals.iter_mut().for_each(|total| total.resize(groups));
+    }
+
+    fn update(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
+        self.feed(arguments, |total, values| total.update(values, rows))
+    }
+
+    fn removal(&self) -> Removal {
+        Removal::Subtract
+    }
+
+    fn retract(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
+        self.feed(arguments, |total, values| total.retract(values, rows))
     }
 
     fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()> {

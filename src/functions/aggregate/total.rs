@@ -3,14 +3,20 @@
 //! State: the total wrapped to the input's width, the count of non-NULL inputs and, for exact types,
 //! the *carry*: how many times the total wrapped, signed. The true total is `wrapped + carry × 2^bits`,
 //! so a 64-bit input has a 128-bit total, and the common case costs one addition.
+//!
+//! In place of the carry, a float total has its *wear*: the summed magnitude of the values taken out of
+//! it. Their rounding errors stay behind, so a total that is small beside its wear must be recomputed.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, ArrowNativeTypeOp, ArrowNumericType, AsArray, Int64Array, PrimitiveArray};
+use arrow::array::{ArrayRef, ArrowNativeTypeOp, ArrowNumericType, AsArray, Float64Array, Int64Array, PrimitiveArray};
 use arrow::datatypes::{Decimal128Type, Decimal256Type, Float64Type, Int64Type, UInt64Type, i256};
 use datafusion::error::Result;
 
-use super::{Aggregator, Rows};
+use super::{Aggregator, Removal, Rows};
+
+/// The most wear, as a multiple of a float total, which keeps its relative error near 1e-11.
+const MAX_WEAR: f64 = 65_536.0;
 
 /// A type that can be totalled.
 pub trait Addend: ArrowNumericType + Sized {
@@ -19,6 +25,11 @@ pub trait Addend: ArrowNumericType + Sized {
 
     /// The wrapped sum, and the carry out of it: -1, 0 or 1.
     fn add(left: Self::Native, right: Self::Native) -> (Self::Native, i64);
+
+    /// The size of a float.
+    fn magnitude(_: Self::Native) -> f64 {
+        0.0
+    }
 
     /// The sum of a whole array, where a vectorised loop can give it without wrapping.
     fn quick_sum(_: &PrimitiveArray<Self>) -> Option<Self::Native> {
@@ -81,6 +92,10 @@ impl Addend for Float64Type {
         (left + right, 0)
     }
 
+    fn magnitude(value: f64) -> f64 {
+        value.abs()
+    }
+
     fn quick_sum(values: &PrimitiveArray<Self>) -> Option<f64> {
         arrow::compute::sum(values)
     }
@@ -112,12 +127,13 @@ pub struct Total<T: Addend> {
     /// Each group's wrapped total and count, side by side so that a row touches one cache line.
     slots: Vec<(T::Native, i64)>,
     carries: Vec<i64>,
+    wear: Vec<f64>,
     finish: Finish,
 }
 
 impl<T: Addend> Total<T> {
     pub fn new(finish: Finish) -> Self {
-        Self { slots: Vec::new(), carries: Vec::new(), finish }
+        Self { slots: Vec::new(), carries: Vec::new(), wear: Vec::new(), finish }
     }
 
     #[inline]
@@ -132,6 +148,7 @@ impl<T: Addend> Aggregator for Total<T> {
     fn resize(&mut self, groups: usize) {
         self.slots.resize(groups, (T::Native::ZERO, 0));
         self.carries.resize(if T::EXACT { groups } else { 0 }, 0);
+        self.wear.resize(if T::EXACT { 0 } else { groups }, 0.0);
     }
 
     fn update(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
@@ -154,27 +171,59 @@ impl<T: Addend> Aggregator for Total<T> {
         Ok(())
     }
 
+    fn removal(&self) -> Removal {
+        Removal::Subtract
+    }
+
+    fn retract(&mut self, arguments: &[ArrayRef], rows: &Rows) -> Result<()> {
+        let values: &[T::Native] = arguments[0].as_primitive::<T>().values();
+        rows.non_null(&arguments[0]).for_each(|row, group| {
+            let (total, count) = self.slots[group];
+            let rest = total.sub_wrapping(values[row]);
+            self.slots[group] = (rest, count - 1);
+            if T::EXACT {
+                self.carries[group] -= T::add(rest, values[row]).1;
+            } else {
+                self.wear[group] += T::magnitude(values[row]);
+            }
+        });
+        Ok(())
+    }
+
+    fn has_drifted(&self, group: usize) -> bool {
+        let (total, wear) = (T::magnitude(self.slots[group].0), self.wear.get(group).copied().unwrap_or(0.0));
+        // An infinite total may be an overflow that the removed values caused.
+        wear != 0.0 && !(total.is_finite() && wear / MAX_WEAR <= total)
+    }
+
     fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()> {
         let totals = Totals::<T>::of(states);
         let wrapped: &[T::Native] = totals.wrapped.values();
+        let wear: &[f64] = if T::EXACT { &[] } else { states[2].as_primitive::<Float64Type>().values() };
         rows.for_each(|row, group| {
             let carry = Self::add(&mut self.slots[group], wrapped[row], totals.counts[row]);
             if T::EXACT {
                 self.carries[group] += carry + totals.carries[row];
+            } else if self.slots[group].1 == 0 {
+                // With no values left, there is no error left either.
+                (self.slots[group].0, self.wear[group]) = (T::Native::ZERO, 0.0);
+            } else {
+                self.wear[group] += wear[row];
             }
         });
         Ok(())
     }
 
     fn state(&mut self) -> Result<Vec<ArrayRef>> {
-        let mut columns: Vec<ArrayRef> = vec![
+        Ok(vec![
             Arc::new(PrimitiveArray::<T>::from_iter_values(self.slots.iter().map(|slot| slot.0))),
             Arc::new(Int64Array::from_iter_values(self.slots.iter().map(|slot| slot.1))),
-        ];
-        if T::EXACT {
-            columns.push(Arc::new(Int64Array::from(self.carries.clone())));
-        }
-        Ok(columns)
+            if T::EXACT {
+                Arc::new(Int64Array::from(self.carries.clone()))
+            } else {
+                Arc::new(Float64Array::from(self.wear.clone()))
+            },
+        ])
     }
 
     fn finish(&self, states: &[ArrayRef]) -> Result<ArrayRef> {
@@ -182,6 +231,7 @@ impl<T: Addend> Aggregator for Total<T> {
     }
 
     fn size(&self) -> usize {
-        size_of::<(T::Native, i64)>() * self.slots.capacity() + size_of::<i64>() * self.carries.capacity()
+        size_of::<(T::Native, i64)>() * self.slots.capacity()
+            + size_of::<i64>() * (self.carries.capacity() + self.wear.capacity())
     }
 }

@@ -12,9 +12,9 @@ use datafusion::error::Result;
 
 use crate::functions::zone::{Zone, ticks_per_second};
 
-const NANOS_PER_DAY: i64 = 86_400_000_000_000;
+pub const NANOS_PER_DAY: i64 = 86_400_000_000_000;
 /// Monday 2000-01-03, so that weeks start on Mondays and months in January.
-const DEFAULT_ORIGIN_DAY: i64 = 10_959;
+pub const DEFAULT_ORIGIN_DAY: i64 = 10_959;
 
 /// The largest value at or below `value` that is `phase` past a multiple of `width`.
 /// `phase` must lie in `0..width`.
@@ -88,6 +88,15 @@ impl Clock {
     }
 }
 
+/// Buckets of `width` months or ticks, which start `phase` past each multiple of it on a wall clock.
+pub struct BucketGrid {
+    pub monthly: bool,
+    pub width: i64,
+    pub phase: i64,
+    /// `None` for UTC.
+    pub clock: Option<String>,
+}
+
 pub struct Grid {
     clock: Clock,
     /// Whether `width` and `phase` count months rather than ticks.
@@ -133,6 +142,23 @@ impl Grid {
             offset_ticks: clock.ticks(offset, "offset")?,
             recent: Cell::new(None),
         })
+    }
+
+    /// The grid's shape, unless it is one of months that start in mid-month.
+    pub fn shape(&self) -> Option<BucketGrid> {
+        let shift = match (self.monthly, self.offset_months, self.offset_ticks) {
+            (true, months, 0) => i64::from(months),
+            (false, 0, ticks) => ticks,
+            _ => return None,
+        };
+        let name =
+            |zone: Option<Zone>| zone.map(|zone| zone.0.to_string()).filter(|name| name != crate::functions::UTC);
+        let clock = match (name(self.clock.input_zone), name(self.clock.grid_zone)) {
+            (None, grid) => grid,
+            (Some(input), grid) => Some(format!("{grid:?} seen from {input}")),
+        };
+        let phase = (i128::from(self.phase) + i128::from(shift)).rem_euclid(self.width.into()) as i64;
+        Some(BucketGrid { monthly: self.monthly, width: self.width, phase, clock })
     }
 
     /// The start of the bucket that holds `time`, or `None` if it is out of range.

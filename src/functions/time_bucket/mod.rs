@@ -14,7 +14,8 @@ use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
 
-use self::grid::{Clock, Grid, floor_to};
+pub use self::grid::{BucketGrid, DEFAULT_ORIGIN_DAY, NANOS_PER_DAY, floor_to};
+use self::grid::{Clock, Grid};
 use super::zone::Zone;
 use super::{cast_rounding_time, session_zone};
 use crate::arrays::{ordinals, retype};
@@ -91,6 +92,20 @@ impl TimeBucket {
         };
         Grid::new(clock, interval(width)?, origin, offset.unwrap_or_default())
     }
+}
+
+/// The grid of a call with constant arguments, if `function` is `time_bucket`.
+pub fn time_bucket_grid(
+    function: &ScalarUDF,
+    width: &ScalarValue,
+    time_type: &DataType,
+    rest: &[ScalarValue],
+) -> Option<BucketGrid> {
+    let function = function.inner().downcast_ref::<TimeBucket>().filter(|_| !rest.iter().any(ScalarValue::is_null))?;
+    let ScalarValue::Int64(width) = *width else { return function.grid(width, time_type, rest).ok()?.shape() };
+    let width = width.filter(|width| *width > 0 && time_type.is_signed_integer())?;
+    let offset = if let [ScalarValue::Int64(Some(offset))] = rest { *offset } else { 0 };
+    Some(BucketGrid { monthly: false, width, phase: offset.rem_euclid(width), clock: None })
 }
 
 fn interval(value: &ScalarValue) -> Result<IntervalMonthDayNano> {

@@ -7,7 +7,7 @@ use arrow::datatypes::{DataType, Field, IntervalUnit, Schema, SchemaRef};
 use hashbrown::HashSet;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
-use parquet::basic::{Compression, Encoding};
+use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
@@ -62,15 +62,19 @@ pub fn check_storable(name: &str, data_type: &DataType) -> Result<()> {
     round_trip().map_err(|error| error.within(format!("{name} has type {data_type}, which can't be stored")))
 }
 
-/// Settings for a file that starts with `sample`.
-pub fn properties(sample: &RecordBatch) -> Result<WriterProperties> {
+/// Settings for a file that starts with `sample`. With `smallest`, size comes first.
+pub fn properties(sample: &RecordBatch, smallest: bool) -> Result<WriterProperties> {
+    let (for_numbers, for_others) = match smallest {
+        true => (Compression::ZSTD(ZstdLevel::try_new(3)?), Compression::ZSTD(ZstdLevel::try_new(3)?)),
+        false => (Compression::UNCOMPRESSED, Compression::LZ4_RAW),
+    };
     let mut settings = WriterProperties::builder()
         .set_max_row_group_row_count(None)
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_offset_index_disabled(true)
         .set_write_batch_size(8192)
         .set_data_page_row_count_limit(1 << 16)
-        .set_compression(Compression::LZ4_RAW);
+        .set_compression(for_others);
     for (field, column) in sample.schema_ref().fields().iter().zip(sample.columns()) {
         let path = || ColumnPath::from(field.name().as_str());
         match field.data_type() {
@@ -83,7 +87,7 @@ pub fn properties(sample: &RecordBatch) -> Result<WriterProperties> {
             narrow if has_ordinals(narrow) => {
                 let plain = if narrow.is_floating() { Encoding::PLAIN } else { Encoding::DELTA_BINARY_PACKED };
                 settings = settings
-                    .set_column_compression(path(), Compression::UNCOMPRESSED)
+                    .set_column_compression(path(), for_numbers)
                     .set_column_dictionary_enabled(
                         path(),
                         dictionary_pays(&column.slice(0, column.len().min(SAMPLE_ROWS)))?,

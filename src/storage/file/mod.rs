@@ -19,9 +19,9 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub use self::encoding::check_storable;
-pub use self::prune::prune;
+pub use self::prune::{ValueRanges, prune, prune_to_ranges};
 pub use self::reader::read_row_group;
-pub use self::writer::{Content, PieceWriter};
+pub use self::writer::PieceWriter;
 use super::garbage::Garbage;
 use super::{Store, layout};
 use crate::memory::Memory;
@@ -84,8 +84,9 @@ impl Drop for DataFile {
     }
 }
 
-/// A file, a row group and a column.
+/// A file, a row group, and a column or `KEY_INDEX`.
 type CacheKey = (Uuid, usize, usize);
+const KEY_INDEX: usize = usize::MAX;
 
 #[derive(Clone)]
 struct ArrayBytes;
@@ -104,7 +105,7 @@ pub struct Files {
     read_only: bool,
     in_use: Mutex<HashMap<Uuid, Weak<DataFile>>>,
     garbage: Garbage,
-    /// Decoded columns of hot runs.
+    /// Decoded columns of hot runs, and of the parts that upserts look into.
     cache: quick_cache::sync::Cache<CacheKey, ArrayRef, ArrayBytes>,
     cache_memory: Mutex<MemoryReservation>,
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use parquet::DecodeResult;
@@ -14,8 +14,8 @@ use parquet::arrow::push_decoder::ParquetPushDecoderBuilder;
 use parquet::file::metadata::ParquetMetaDataReader;
 
 use super::prune::ColumnBounds;
-use super::{Block, CHECKSUM_SPAN, CHECKSUMS_KEY, DataFile, FORMAT_KEY, NANS_KEY};
-use crate::arrays::{batch_of, retype};
+use super::{Block, CHECKSUM_SPAN, CHECKSUMS_KEY, DataFile, FORMAT_KEY, KEY_INDEX, NANS_KEY};
+use crate::arrays::{HashIndex, retype, retype_batch};
 use crate::error::{Error, ErrorKind, Result};
 use crate::storage::layout::check_format;
 
@@ -156,25 +156,29 @@ impl Block {
             .ok_or_else(|| self.file.damaged("a row group is empty"))
     }
 
-    /// Reads `columns`, in any order, as batches of `schema`.
+    /// The columns that its file has.
+    pub async fn schema(&self) -> Result<&SchemaRef> {
+        Ok(self.file.footer().await?.metadata.schema())
+    }
+
+    /// Reads ascending `columns` as they are stored.
     pub async fn scan(
         &self,
         columns: &[usize],
-        schema: &SchemaRef,
         batch_rows: usize,
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
-        let mut ascending = columns.to_vec();
-        ascending.sort_unstable();
-        ascending.dedup();
-        let positions: Vec<usize> =
-            columns.iter().map(|column| ascending.partition_point(|other| other < column)).collect();
-        let schema = Arc::clone(schema);
-        Ok(self.decoder(&ascending, batch_rows).await?.map(move |batch| {
-            let batch = batch?;
-            let columns =
-                positions.iter().zip(schema.fields()).map(|(&at, field)| retype(batch.column(at), field.data_type()));
-            Ok(batch_of(&schema, columns.collect::<Result<_, _>>()?, batch.num_rows())?)
-        }))
+        let schema = Arc::new(self.schema().await?.project(columns)?);
+        let labelled = move |batch: Result<RecordBatch, _>| Ok(retype_batch(&batch?, &schema)?);
+        Ok(self.decoder(columns, batch_rows).await?.map(labelled))
+    }
+
+    /// The index of the block's primary keys, from the cache or else from `build`.
+    pub async fn key_index(&self, build: impl Future<Output = Result<HashIndex>>) -> Result<HashIndex> {
+        let (files, key) = (&self.file.files, (self.file.info.id, self.row_group, KEY_INDEX));
+        if let Some(entries) = files.cache.get(&key) {
+            return Ok(HashIndex(entries.as_primitive().clone()));
+        }
+        build.await.inspect(|index| files.remember(key, &(Arc::new(index.0.clone()) as ArrayRef)))
     }
 
     /// Reads ascending `columns` of the whole block through the cache, adding to it if `keep`.

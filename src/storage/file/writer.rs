@@ -1,4 +1,4 @@
-//! Writing parts or runs of any number of segments into shared files.
+//! Writing parts or runs of any number of places into shared files.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,34 +15,24 @@ use tokio::task::JoinHandle;
 use uuid::Uuid;
 
 use super::{Block, CHECKSUM_SPAN, CHECKSUMS_KEY, DataFile, FORMAT_KEY, FileInfo, Files, NANS_KEY, encoding};
-use crate::arrays::{batch_bytes, compact_batch, retype_batch};
+use crate::arrays::{HashIndex, batch_bytes, compact_batch, retype_batch};
 use crate::catalog::Id;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::storage::layout::FORMAT_VERSION;
-use crate::storage::{Body, Piece, Pieces};
+use crate::storage::{Body, Piece, Pieces, Place, Role};
 
 /// Parquet numbers a file's row groups in 16 bits, and a long footer is slow to open.
 const MAX_BLOCKS_PER_FILE: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Content {
-    Parts,
-    Runs,
-}
-
-impl Content {
-    /// The most rows and bytes in a block. Runs are read a block at a time, many runs at once.
-    fn block_limits(self) -> (usize, usize) {
-        match self {
-            Self::Parts => (1 << 17, 16 << 20),
-            Self::Runs => (1 << 13, 1 << 20),
-        }
-    }
+/// The most rows and bytes in a block. Runs are read a block at a time, many runs at once.
+fn block_limits(role: Role) -> (usize, usize) {
+    if role.is_part() { (HashIndex::MAX_ROWS, 16 << 20) } else { (1 << 13, 1 << 20) }
 }
 
 /// A piece being written.
 #[derive(Default)]
 struct Draft {
+    role: Option<Role>,
     waiting: Vec<RecordBatch>,
     waiting_rows: usize,
     waiting_bytes: usize,
@@ -61,10 +51,13 @@ struct OpenFile {
 /// Files written so far are deleted unless the pieces from [`Self::finish`] are committed.
 pub struct PieceWriter {
     files: Arc<Files>,
-    content: Content,
+    role: Role,
+    smallest: bool,
+    /// Of all drafts.
+    waiting_bytes: usize,
     schema: SchemaRef,
-    drafts: BTreeMap<u16, Draft>,
-    sealed: Vec<(u16, Draft)>,
+    drafts: BTreeMap<Place, Draft>,
+    sealed: Vec<(Place, Draft)>,
     open: Option<OpenFile>,
     written: Vec<Arc<DataFile>>,
     /// The previous file goes to the store while the next is encoded.
@@ -73,10 +66,12 @@ pub struct PieceWriter {
 }
 
 impl PieceWriter {
-    pub fn new(files: &Arc<Files>, content: Content, schema: &SchemaRef) -> Self {
+    pub fn new(files: &Arc<Files>, role: Role, schema: &SchemaRef) -> Self {
         Self {
             files: Arc::clone(files),
-            content,
+            role,
+            smallest: false,
+            waiting_bytes: 0,
             schema: encoding::file_schema(schema),
             drafts: BTreeMap::new(),
             sealed: Vec::new(),
@@ -92,65 +87,76 @@ impl PieceWriter {
         Self { memory, ..self }
     }
 
-    /// Writes a stream as one piece.
-    pub async fn write_piece(
-        &mut self,
-        segment: u16,
-        mut batches: impl Stream<Item = Result<RecordBatch>> + Unpin,
-    ) -> Result<()> {
-        while let Some(batch) = batches.try_next().await? {
-            self.write(segment, &batch).await?;
-        }
-        self.seal(segment).await
+    /// Gives the pieces that are started from now on this role, which must be of the same kind.
+    pub fn set_role(&mut self, role: Role) {
+        self.role = role;
     }
 
-    /// Adds rows to the segment's current piece.
-    pub async fn write(&mut self, segment: u16, batch: &RecordBatch) -> Result<()> {
+    /// Trades speed for size.
+    pub fn smallest(self, smallest: bool) -> Self {
+        Self { smallest, ..self }
+    }
+
+    /// Writes a stream as one piece, and returns its number of rows. With none, there is no piece.
+    pub async fn write_piece(
+        &mut self,
+        place: Place,
+        mut batches: impl Stream<Item = Result<RecordBatch>> + Unpin,
+    ) -> Result<u64> {
+        let mut rows = 0;
+        while let Some(batch) = batches.try_next().await? {
+            self.write(place, &batch).await?;
+            rows += batch.num_rows() as u64;
+        }
+        self.seal(place).await.map(|()| rows)
+    }
+
+    /// Adds rows to the place's current piece.
+    pub async fn write(&mut self, place: Place, batch: &RecordBatch) -> Result<()> {
         let budget = self.files.memory().writer_bytes();
-        let (max_rows, max_bytes) = self.content.block_limits();
+        let (max_rows, max_bytes) = block_limits(self.role);
         let (batch, max_bytes) = (retype_batch(batch, &self.schema)?, max_bytes.min(budget));
         let (row_bytes, mut start) = (batch_bytes(&batch).div_ceil(batch.num_rows().max(1)).max(1), 0);
         while start < batch.num_rows() {
-            let draft = self.drafts.entry(segment).or_default();
+            let draft = self.drafts.entry(place).or_default();
             let rows = (batch.num_rows() - start)
                 .min(max_rows - draft.waiting_rows)
                 .min((max_bytes - draft.waiting_bytes).div_ceil(row_bytes));
-            draft.waiting.push(batch.slice(start, rows));
+            let slice = batch.slice(start, rows);
+            draft.role = Some(draft.role.unwrap_or(self.role).covering(&slice));
+            draft.waiting.push(slice);
+            self.waiting_bytes += rows * row_bytes;
             (draft.waiting_rows, draft.waiting_bytes, start) =
                 (draft.waiting_rows + rows, draft.waiting_bytes + rows * row_bytes, start + rows);
             if draft.waiting_rows >= max_rows || draft.waiting_bytes >= max_bytes {
-                self.write_block(segment).await?;
+                self.write_block(place).await?;
             }
         }
-        while self.waiting_bytes() > budget
+        while self.waiting_bytes > budget
             && let Some((&fullest, _)) = self.drafts.iter().max_by_key(|(_, draft)| draft.waiting_bytes)
         {
             self.write_block(fullest).await?;
         }
         Ok(self
             .memory
-            .try_resize(self.waiting_bytes() + self.open.as_ref().map_or(0, |open| open.parquet.bytes_written()))?)
+            .try_resize(self.waiting_bytes + self.open.as_ref().map_or(0, |open| open.parquet.bytes_written()))?)
     }
 
-    fn waiting_bytes(&self) -> usize {
-        self.drafts.values().map(|draft| draft.waiting_bytes).sum()
-    }
-
-    /// Ends the segment's current piece. Its next rows start another.
-    pub async fn seal(&mut self, segment: u16) -> Result<()> {
-        self.write_block(segment).await?;
-        self.sealed.extend(self.drafts.remove_entry(&segment));
+    /// Ends the place's current piece. Its next rows start another.
+    pub async fn seal(&mut self, place: Place) -> Result<()> {
+        self.write_block(place).await?;
+        self.sealed.extend(self.drafts.remove_entry(&place));
         Ok(())
     }
 
     /// The pieces, all durable.
     pub async fn finish(mut self) -> Result<Pieces> {
-        while let Some(&segment) = self.drafts.keys().next() {
-            self.seal(segment).await?;
+        while let Some(&place) = self.drafts.keys().next() {
+            self.seal(place).await?;
         }
         self.close_file().await?;
         self.await_upload().await?;
-        let piece = |(segment, draft): &(u16, Draft)| {
+        let piece = |(place, draft): &(Place, Draft)| {
             let blocks = draft
                 .blocks
                 .iter()
@@ -158,19 +164,20 @@ impl PieceWriter {
                 .collect();
             Arc::new(Piece {
                 id: Id::random(),
-                segment: *segment,
+                place: *place,
+                role: draft.role.unwrap_or(self.role),
                 rows: draft.rows,
                 bytes: draft.bytes,
                 body: Body::Stored(blocks),
             })
         };
-        Ok(self.sealed.iter().map(piece).collect())
+        Ok(self.sealed.iter().filter(|(_, draft)| draft.rows > 0).map(piece).collect())
     }
 
-    async fn write_block(&mut self, segment: u16) -> Result<()> {
-        let Some(draft) = self.drafts.get_mut(&segment).filter(|draft| draft.waiting_rows > 0) else { return Ok(()) };
+    async fn write_block(&mut self, place: Place) -> Result<()> {
+        let Some(draft) = self.drafts.get_mut(&place).filter(|draft| draft.waiting_rows > 0) else { return Ok(()) };
         let mut batches = std::mem::take(&mut draft.waiting);
-        if self.content == Content::Runs || batches[0].num_rows() < 1024 {
+        if !self.role.is_part() || batches[0].num_rows() < 1024 {
             batches = vec![concat_batches(&self.schema, &batches)?];
         }
         let open = match &mut self.open {
@@ -179,7 +186,7 @@ impl PieceWriter {
                 let parquet = ArrowWriter::try_new(
                     Vec::with_capacity(2 * draft.waiting_bytes),
                     Arc::clone(&self.schema),
-                    Some(encoding::properties(&batches[0])?),
+                    Some(encoding::properties(&batches[0], self.smallest)?),
                 )?;
                 closed.insert(OpenFile { id: Uuid::new_v4(), parquet, nans: Vec::new() })
             }
@@ -190,7 +197,7 @@ impl PieceWriter {
         let with_nan =
             (0..self.schema.fields().len()).filter(|&column| batches.iter().any(|batch| has_nan(batch.column(column))));
         open.nans.extend(with_nan.map(|column| format!("{row_group}:{column}")));
-        if self.content == Content::Runs {
+        if !self.role.is_part() {
             // A new run is about to be read, by queries or by a merge.
             for (column, values) in compact_batch(&batches[0])?.columns().iter().enumerate() {
                 self.files.remember((open.id, row_group, column), values);
@@ -199,7 +206,7 @@ impl PieceWriter {
         draft.blocks.push((self.written.len(), row_group));
         draft.rows += std::mem::take(&mut draft.waiting_rows) as u64;
         draft.bytes += (open.parquet.bytes_written() - bytes_before) as u64;
-        draft.waiting_bytes = 0;
+        self.waiting_bytes -= std::mem::take(&mut draft.waiting_bytes);
         if open.parquet.bytes_written() >= self.files.memory().writer_bytes() || row_group + 1 == MAX_BLOCKS_PER_FILE {
             self.close_file().await?;
         }
@@ -210,6 +217,12 @@ impl PieceWriter {
 
     async fn close_file(&mut self) -> Result<()> {
         let Some(OpenFile { id, mut parquet, nans }) = self.open.take() else { return Ok(()) };
+        if self.files.read_only {
+            return Err(Error::new(
+                ErrorKind::Limit,
+                "this needs more memory than the limit allows a read-only database",
+            ));
+        }
         parquet.sync().map_err(parquet::errors::ParquetError::from)?;
         let footer_start = parquet.inner().len();
         let checksums =

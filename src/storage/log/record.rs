@@ -4,8 +4,8 @@
 //! JSON length u64 | batches length u64 | JSON | batches
 //! ```
 //!
-//! The JSON lists the actions. Each list of pieces with some in memory adds one Arrow IPC stream of
-//! their batches, so replay evaluates no expression.
+//! The JSON lists the actions. Each list of pieces with some in memory adds Arrow IPC streams of their
+//! batches, one for each stretch with the same columns, so replay evaluates no expression.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ use uuid::Uuid;
 use crate::catalog::Id;
 use crate::error::{Error, Result};
 use crate::storage::file::FileInfo;
-use crate::storage::{Action, Block, Body, Files, Piece, Pieces};
+use crate::storage::{Action, Block, Body, Files, Piece, Pieces, Place, Role};
 
 #[derive(Serialize, Deserialize)]
 struct Json {
@@ -33,7 +33,8 @@ struct Json {
 #[derive(Serialize, Deserialize)]
 struct PieceRecord {
     id: Id,
-    segment: u16,
+    place: Place,
+    role: Role,
     rows: u64,
     bytes: u64,
     /// Files and their row groups. Empty for a piece whose batch is in this record.
@@ -62,21 +63,21 @@ pub fn encode(actions: &[Action], retired: Vec<(Uuid, u64)>) -> Result<Vec<u8>> 
 }
 
 fn describe(pieces: &Pieces, batches: &mut Vec<u8>) -> Result<Vec<PieceRecord>> {
-    let mut in_memory = pieces.iter().filter_map(|piece| piece.batch()).peekable();
-    if let Some(first) = in_memory.peek() {
+    let in_memory = pieces.iter().filter_map(|piece| piece.batch()).chunk_by(|batch| batch.schema_ref());
+    for (schema, mut alike) in &in_memory {
         let mut stream = StreamWriter::try_new_with_options(
-            batches,
-            first.schema_ref(),
+            &mut *batches,
+            schema,
             IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?,
         )?;
-        in_memory.try_for_each(|batch| stream.write(batch))?;
+        alike.try_for_each(|batch| stream.write(batch))?;
         stream.finish()?;
     }
     let record = |piece: &Arc<Piece>| {
         let by_file = piece.blocks().iter().chunk_by(|block| block.file.info);
         let stored =
             by_file.into_iter().map(|(file, blocks)| (file, blocks.map(|block| block.row_group).collect())).collect();
-        PieceRecord { id: piece.id, segment: piece.segment, rows: piece.rows, bytes: piece.bytes, stored }
+        PieceRecord { id: piece.id, place: piece.place, role: piece.role, rows: piece.rows, bytes: piece.bytes, stored }
     };
     Ok(pieces.iter().map(record).collect())
 }
@@ -90,9 +91,10 @@ pub fn decode(bytes: &mut &[u8], files: &Arc<Files>) -> Result<Record> {
     let mut batches = bytes.split_off(..lengths[1]).ok_or_else(cut_short)?;
     let Json { actions, retired } = serde_json::from_slice(json).map_err(Error::internal)?;
     let mut restore = |records: &Vec<PieceRecord>| {
-        let has_batches = records.iter().any(|record| record.stored.is_empty());
-        let in_memory: Vec<_> =
-            if has_batches { StreamReader::try_new(&mut batches, None)?.try_collect()? } else { Vec::new() };
+        let (wanted, mut in_memory) = (records.iter().filter(|record| record.stored.is_empty()).count(), Vec::new());
+        while in_memory.len() < wanted {
+            StreamReader::try_new(&mut batches, None)?.process_results(|stream| in_memory.extend(stream))?;
+        }
         let mut in_memory = in_memory.into_iter();
         let piece = |record: &PieceRecord| {
             let blocks = record.stored.iter().flat_map(|(info, row_groups)| {
@@ -100,11 +102,18 @@ pub fn decode(bytes: &mut &[u8], files: &Arc<Files>) -> Result<Record> {
                 row_groups.iter().map(move |&row_group| Block { file: Arc::clone(&file), row_group })
             });
             let body = if record.stored.is_empty() {
-                Body::Memory(in_memory.next().ok_or_else(cut_short)?)
+                Body::Memory(in_memory.next().ok_or_else(cut_short)?, Default::default())
             } else {
                 Body::Stored(blocks.collect())
             };
-            Ok(Arc::new(Piece { id: record.id, segment: record.segment, rows: record.rows, bytes: record.bytes, body }))
+            Ok(Arc::new(Piece {
+                id: record.id,
+                place: record.place,
+                role: record.role,
+                rows: record.rows,
+                bytes: record.bytes,
+                body,
+            }))
         };
         records.iter().map(piece).collect()
     };

@@ -9,7 +9,7 @@ use super::frame::{self, Frame};
 use super::record::{self, Record};
 use crate::error::{Error, ErrorKind, Result};
 use crate::storage::layout::{CLOSED, LOG, MANIFESTS, check_format, numbered};
-use crate::storage::{Action, Files, Snapshot, Tail};
+use crate::storage::{Action, Edit, Files, Snapshot, Tail};
 
 /// A writer's checkpoint can delete files under a reader, so an error must repeat to be believed.
 const ATTEMPTS: usize = 4;
@@ -132,7 +132,7 @@ impl Replay {
                 *snapshot = snapshot.with(&actions).map_err(|error| Error::damaged(&shown, error))?;
                 snapshot.commit += 1;
                 self.tail.commits += 1;
-                self.sealed = matches!(actions[..], [Action::Close]);
+                self.sealed = matches!(actions[..], [Action::Edit(Edit::Close)]);
             }
         }
         // An object is written whole, so only a local file can end in a torn frame.

@@ -1,5 +1,8 @@
 //! Text to statements. Clauses that sqlparser lacks are taken out of the token list before it runs.
 
+mod alter;
+mod table;
+
 use datafusion::sql::parser::{DFParser, DFParserBuilder, Statement as DataFusionStatement};
 use datafusion::sql::sqlparser::ast::{self, Ident, ObjectName};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
@@ -7,6 +10,8 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{IsOptional, Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 
+pub use self::alter::{Alter, AlterStep, Job};
+pub use self::table::{CreateTable, PartitionBy, TableClauses};
 use super::limits;
 use crate::error::{Result, refuse};
 
@@ -14,7 +19,14 @@ use crate::error::{Result, refuse};
 pub enum Statement {
     CreateTable(Box<CreateTable>),
     CreateView(Box<CreateView>),
-    CopyFrom(CopyFrom),
+    CreateExtension(String),
+    Alter(Alter),
+    /// With no names, of everything.
+    Maintain {
+        job: Job,
+        names: Vec<ObjectName>,
+    },
+    CopyFrom(Box<CopyFrom>),
     /// `SET`, or `RESET` if there is no value.
     Set {
         name: String,
@@ -24,13 +36,6 @@ pub enum Statement {
     Standard(Box<ast::Statement>),
     /// `EXPLAIN` and `COPY … TO`.
     DataFusion(DataFusionStatement),
-}
-
-#[derive(Clone, Debug)]
-pub struct CreateTable {
-    pub ast: ast::CreateTable,
-    pub distributed_by: Vec<String>,
-    pub options: Options,
 }
 
 #[derive(Clone, Debug)]
@@ -50,6 +55,7 @@ pub struct CopyFrom {
     pub table: ObjectName,
     pub location: String,
     pub options: Options,
+    pub on_conflict: Option<ast::OnInsert>,
 }
 
 /// `(name [[=] value], …)`, with lower-case names.
@@ -148,26 +154,100 @@ fn is_word(token: Option<&TokenWithSpan>, text: &str) -> bool {
     matches!(token, Some(TokenWithSpan { token: Token::Word(word), .. }) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(text))
 }
 
+/// Reads the next token if it is this word, which need not be one of sqlparser's keywords.
+fn take_word(parser: &mut Parser, text: &str) -> bool {
+    is_word(Some(parser.peek_token_ref()), text).then(|| parser.advance_token()).is_some()
+}
+
+/// Parses `[(columns)] DO NOTHING | DO UPDATE SET …`, with or without `ON CONFLICT` before it.
+pub fn parse_on_conflict(sql: &str) -> Result<Option<ast::OnInsert>> {
+    limits::check_size(sql)?;
+    let tokens = tokenize(sql)?;
+    limits::check_shape(&tokens)?;
+    on_conflict(if is_word(tokens.first(), "on") { tokens } else { [tokenize("ON CONFLICT")?, tokens].concat() })
+}
+
+/// sqlparser reads the clause only as the end of an `INSERT`.
+fn on_conflict(clause: Vec<TokenWithSpan>) -> Result<Option<ast::OnInsert>> {
+    let mut parser = parser([tokenize("INSERT INTO t VALUES (1)")?, clause].concat())?.parser;
+    match parser.parse_statement()? {
+        ast::Statement::Insert(ast::Insert { on, returning: None, .. })
+            if parser.peek_token_ref().token == Token::EOF =>
+        {
+            Ok(on)
+        }
+        _ => Ok(parser.expected("the end of the ON CONFLICT clause", parser.peek_token())?),
+    }
+}
+
+/// sqlparser's generic dialect has no `INSERT INTO t AS alias`, so `ON CONFLICT` is given the table's own name.
+fn resolve_insert_alias(tokens: &mut Vec<TokenWithSpan>) {
+    let Some(insert) = find_clause(tokens, |rest| is_word(rest.first(), "insert") && is_word(rest.get(1), "into"))
+    else {
+        return;
+    };
+    let is_period = |token: Option<&TokenWithSpan>| token.is_some_and(|token| token.token == Token::Period);
+    let Some(name) = (insert + 2..tokens.len()).step_by(2).find(|at| !is_period(tokens.get(at + 1))) else { return };
+    let ident = |token: &TokenWithSpan| {
+        if let Token::Word(word) = &token.token { Some(normalize(&word.to_ident(token.span))) } else { None }
+    };
+    let Some(alias) = tokens.get(name + 2).and_then(ident).filter(|_| is_word(tokens.get(name + 1), "as")) else {
+        return;
+    };
+    tokens.drain(name + 1..=name + 2);
+    let clause = find_clause(tokens, |rest| is_word(rest.first(), "on") && is_word(rest.get(1), "conflict"))
+        .unwrap_or(tokens.len());
+    for at in clause..tokens.len() {
+        if ident(&tokens[at]).as_ref() == Some(&alias) && is_period(tokens.get(at + 1)) {
+            tokens[at].token = tokens[name].token.clone();
+        }
+    }
+}
+
 fn parse_one(mut tokens: Vec<TokenWithSpan>, offsets: &mut Offsets) -> Result<Statement> {
     limits::check_shape(&tokens)?;
     let creates = |what| {
         is_word(tokens.first(), "create") && is_word(tokens.get(if is_word(tokens.get(1), "or") { 3 } else { 1 }), what)
     };
-    let (creates_table, creates_view) = (creates("table"), creates("view"));
+    let (creates_table, creates_view, creates_extension) = (creates("table"), creates("view"), creates("extension"));
     if creates("materialized") {
         refuse!(
             "there are no materialized views; use CREATE VIEW name WITH (CONTINUOUS) AS SELECT …, which is always current"
         );
     }
+    if is_word(tokens.first(), "explain")
+        && ["vacuum", "rebuild", "alter", "truncate"].iter().any(|word| {
+            is_word(
+                tokens[1..].iter().find(|token| !is_word(Some(token), "analyze") && !is_word(Some(token), "verbose")),
+                word,
+            )
+        })
+    {
+        refuse!("EXPLAIN takes a query, INSERT, UPDATE or DELETE");
+    }
     let copies_from =
         is_word(tokens.first(), "copy") && find_clause(&tokens, |rest| is_word(rest.first(), "from")).is_some();
-    let (distributed_by, options) = if creates_table { take_table_clauses(&mut tokens)? } else { Default::default() };
+    let clauses = if creates_table { table::take_clauses(&mut tokens)? } else { Default::default() };
+    let conflict_clause = copies_from
+        .then(|| find_clause(&tokens, |rest| is_word(rest.first(), "on")))
+        .flatten()
+        .map(|start| tokens.split_off(start));
+    resolve_insert_alias(&mut tokens);
     let end = tokens.last().map_or(Location::empty(), |token| token.span.end);
     let mut sql = parser(tokens)?;
     let statement = if creates_view {
         create_view(&mut sql.parser, offsets, end)?
     } else if copies_from {
-        copy_from(&mut sql.parser)?
+        copy_from(&mut sql.parser, conflict_clause.map(on_conflict).transpose()?.flatten())?
+    } else if creates_extension {
+        let ast::Statement::CreateExtension(extension) = sql.parser.parse_statement()? else {
+            refuse!("expected CREATE EXTENSION name")
+        };
+        Statement::CreateExtension(normalize(&extension.name))
+    } else if sql.parser.parse_keyword(Keyword::ALTER) {
+        alter::alter(&mut sql.parser)?
+    } else if let Some(statement) = alter::maintain(&mut sql.parser)? {
+        statement
     } else if sql.parser.parse_keyword(Keyword::SET) {
         set(&mut sql.parser)?
     } else if sql.parser.parse_keyword(Keyword::RESET) {
@@ -175,9 +255,7 @@ fn parse_one(mut tokens: Vec<TokenWithSpan>, offsets: &mut Offsets) -> Result<St
     } else {
         match sql.parse_statement()? {
             DataFusionStatement::Statement(statement) => match *statement {
-                ast::Statement::CreateTable(ast) => {
-                    Statement::CreateTable(Box::new(CreateTable { ast, distributed_by, options }))
-                }
+                ast::Statement::CreateTable(ast) => Statement::CreateTable(Box::new(CreateTable { ast, clauses })),
                 _ => Statement::Standard(statement),
             },
             other => Statement::DataFusion(other),
@@ -198,33 +276,6 @@ fn find_clause(tokens: &[TokenWithSpan], starts: impl Fn(&[TokenWithSpan]) -> bo
     })
 }
 
-/// Parses the clause that `starts` finds, after its first word, and removes it.
-fn take_clause<T: Default>(
-    tokens: &mut Vec<TokenWithSpan>,
-    starts: impl Fn(&[TokenWithSpan]) -> bool,
-    parse: impl Fn(&mut Parser) -> Result<T>,
-) -> Result<T> {
-    let Some(start) = find_clause(tokens, starts) else { return Ok(T::default()) };
-    let mut clause = parser(tokens[start + 1..].to_vec())?.parser;
-    let parsed = parse(&mut clause)?;
-    tokens.drain(start..=start + clause.index());
-    Ok(parsed)
-}
-
-fn take_table_clauses(tokens: &mut Vec<TokenWithSpan>) -> Result<(Vec<String>, Options)> {
-    let distributed = |rest: &[TokenWithSpan]| {
-        is_word(rest.first(), "distributed") && ["by", "randomly"].iter().any(|word| is_word(rest.get(1), word))
-    };
-    let columns = take_clause(tokens, distributed, |clause| match is_word(Some(&clause.next_token()), "by") {
-        true => column_names(clause, IsOptional::Mandatory),
-        false => Ok(Vec::new()),
-    })?;
-    let with = |rest: &[TokenWithSpan]| {
-        is_word(rest.first(), "with") && rest.get(1).is_some_and(|next| next.token == Token::LParen)
-    };
-    Ok((columns, take_clause(tokens, with, options)?))
-}
-
 fn column_names(parser: &mut Parser, optional: IsOptional) -> Result<Vec<String>> {
     Ok(parser.parse_parenthesized_column_list(optional, false)?.iter().map(normalize).collect())
 }
@@ -243,6 +294,7 @@ fn options(parser: &mut Parser) -> Result<Options> {
 
 fn plain_value(parser: &mut Parser) -> Result<String, ParserError> {
     let sign = if parser.consume_token(&Token::Minus) { "-" } else { "" };
+    let _ = parser.parse_keyword(Keyword::INTERVAL);
     let token = parser.next_token();
     match token.token {
         Token::Word(word) => Ok(word.value),
@@ -264,7 +316,7 @@ fn create_view(parser: &mut Parser, offsets: &mut Offsets, end: Location) -> Res
     Ok(Statement::CreateView(Box::new(CreateView { name, columns, or_replace, if_not_exists, options, query, sql })))
 }
 
-fn copy_from(parser: &mut Parser) -> Result<Statement> {
+fn copy_from(parser: &mut Parser, on_conflict: Option<ast::OnInsert>) -> Result<Statement> {
     parser.expect_keyword_is(Keyword::COPY)?;
     let table = parser.parse_object_name(false)?;
     parser.expect_keyword_is(Keyword::FROM)?;
@@ -272,11 +324,8 @@ fn copy_from(parser: &mut Parser) -> Result<Statement> {
         refuse!("COPY … FROM takes a file, folder, glob or URL in single quotes")
     };
     let has_options = parser.parse_keyword(Keyword::WITH) || parser.peek_token_ref().token == Token::LParen;
-    Ok(Statement::CopyFrom(CopyFrom {
-        table,
-        location,
-        options: if has_options { options(parser)? } else { Vec::new() },
-    }))
+    let options = if has_options { options(parser)? } else { Vec::new() };
+    Ok(Statement::CopyFrom(Box::new(CopyFrom { table, location, options, on_conflict })))
 }
 
 fn setting_name(parser: &mut Parser) -> Result<String> {

@@ -1,0 +1,96 @@
+//! Definitions of tables and views, as plain data. They are stored as they are written here.
+
+mod ipc;
+mod partitioning;
+mod table;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use serde::{Deserialize, Serialize};
+
+pub use self::partitioning::{Partitioning, Retention, Stride};
+pub use self::table::{
+    ColumnDef, ColumnId, ROW_ID, ROW_ID_NAME, SortColumn, TableDef, field_id, position_by_id, stored_type,
+};
+
+/// The permanent identity of a table, view, part or run. It is random, so processes need no counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Id(u64);
+
+impl Id {
+    pub fn random() -> Self {
+        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+        Self(high ^ low)
+    }
+}
+
+impl std::fmt::Display for Id {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+/// A `SELECT` with everything needed to plan it the same way again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueryText {
+    pub sql: String,
+    pub column_names: Vec<String>,
+    pub time_zone: String,
+}
+
+/// A continuous view.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ViewDef {
+    pub id: Id,
+    pub name: String,
+    pub source: Source,
+    pub query: QueryText,
+    /// The columns of its runs: keys, then states.
+    #[serde(with = "ipc::schema")]
+    pub run_schema: SchemaRef,
+    pub state_version: u32,
+    /// Whether it ignores rows that are changed or removed.
+    pub append_only: bool,
+    /// Set on the nameless copy that `REBUILD` fills: the view that will take its runs.
+    pub rebuilds: Option<Id>,
+}
+
+impl ViewDef {
+    pub fn table(&self) -> Id {
+        self.source.table.id
+    }
+}
+
+/// A table as it was when a view was defined on it, which is what the view's SQL means for good.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Source {
+    pub table: Arc<TableDef>,
+    pub reads: Vec<ColumnId>,
+}
+
+/// An ordinary view, which stores nothing.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PlainViewDef {
+    pub id: Id,
+    pub name: String,
+    pub query: QueryText,
+    /// The names of the tables and views that it reads.
+    pub reads: Vec<String>,
+    pub sources: Vec<Source>,
+}
+
+/// What `ANALYZE` found. Only estimates rest on it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Statistics {
+    pub rows: u64,
+    /// By column id for a table, and by position among the keys for a view.
+    pub columns: BTreeMap<ColumnId, ColumnStatistics>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ColumnStatistics {
+    pub nulls: u64,
+    pub distinct: u64,
+}

@@ -1,0 +1,64 @@
+//! A snapshot as the actions that build it from an empty one.
+
+use std::sync::Arc;
+
+use super::{Relation, Snapshot};
+use crate::error::Result;
+use crate::storage::{Action, Edit};
+
+impl Snapshot {
+    pub(in crate::storage) fn to_actions(&self) -> Result<Vec<Action>> {
+        let database = self.fences.iter().map(|commit| Edit::Fence(*commit)).chain([Edit::Clock(self.clock)]);
+        let mut steps: Vec<(usize, Action)> = database.map(|edit| (0, edit.into())).collect();
+        for relation in self.relations() {
+            let id = relation.id();
+            let (stage, mut edits, statistics) = match relation {
+                Relation::Table(table) => {
+                    let restore = Edit::Restore {
+                        table: id,
+                        removals: table.removals,
+                        expired_before: table.expired_before,
+                        dead: table.dead.clone(),
+                    };
+                    let sequences = table.writers.iter().map(|(writer, number)| Edit::Sequence {
+                        table: id,
+                        writer: writer.clone(),
+                        number: *number,
+                    });
+                    (
+                        0,
+                        [Edit::CreateTable(Arc::clone(&table.def)), restore].into_iter().chain(sequences).collect(),
+                        &table.statistics,
+                    )
+                }
+                Relation::View(view) => {
+                    let edits = [
+                        Some(Edit::AttachView(Arc::clone(&view.def))),
+                        self.is_published(relation).then_some(Edit::PublishView { view: id, replacing: None }),
+                        view.retention.is_some().then(|| Edit::Retain { view: id, retention: view.retention.clone() }),
+                        view.horizon.map(|before| Edit::Horizon { view: id, before }),
+                    ];
+                    (
+                        1 + usize::from(view.def.rebuilds.is_some()),
+                        edits.into_iter().flatten().collect(),
+                        &view.statistics,
+                    )
+                }
+                Relation::PlainView(def) => {
+                    (3 + self.depth(def)?, vec![Edit::CreatePlainView { def: Arc::clone(def), replacing: None }], &None)
+                }
+            };
+            edits.extend(statistics.clone().map(|statistics| Edit::Analyzed { relation: id, statistics }));
+            steps.extend(edits.into_iter().map(|edit| (stage, edit.into())));
+            let added: Vec<_> = relation.pieces().cloned().collect();
+            if !added.is_empty() {
+                steps.push((
+                    stage,
+                    Action::Replace { relation: id, removed: Vec::new(), added, purged: Default::default() },
+                ));
+            }
+        }
+        steps.sort_by_key(|(stage, _)| *stage);
+        Ok(steps.into_iter().map(|(_, action)| action).collect())
+    }
+}
