@@ -25,8 +25,8 @@
 //! | `dialect` | SQL text to logical plans |
 //! | `storage` | Files, log, manifests, snapshots, commits |
 //! | `exec`, `table`, `view` | Operators that read parts and runs; aggregation and merging |
-//! | `write` | The ingest operator, transactions, backfill |
-//! | `maintenance` | Compaction, checkpoints, garbage collection |
+//! | `write` | The ingest operator, upserts, deletes, expiry, transactions, backfill |
+//! | `maintenance` | Compaction, checkpoints, retention, garbage collection |
 //! | `provider` | Tables and views as DataFusion sees them |
 //! | `sql` | Carrying out statements |
 //! | `database` | The public API |
