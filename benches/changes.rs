@@ -28,7 +28,7 @@ async fn write_readings(file: &Path, rows: u64, seconds: u64) -> Result<()> {
     let sql = format!(
         "SET datafusion.execution.target_partitions = 1;
         COPY (SELECT to_timestamp_micros((1767225600 + i / {DEVICES} * {seconds}) * 1000000)::TIMESTAMP AS ts, (i % {DEVICES})::INT AS device_id,
-            'region-' || i % 20 AS region, {} AS user_id, 15 + {} / 100.0 AS temp, {} / 1e6 AS cpu, {} AS bytes
+            'region-' || (i % 20) AS region, {} AS user_id, 15 + {} / 100.0 AS temp, {} / 1e6 AS cpu, {} AS bytes
         FROM generate_series(0, {}) AS i) TO '{}'",
         noise(16807, 2_000_000),
         noise(69621, 1000),

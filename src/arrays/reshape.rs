@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{
     Array, ArrayData, ArrayRef, AsArray, MutableArrayData, RecordBatch, RecordBatchOptions, make_array,
 };
-use arrow::datatypes::{DataType, FieldRef, SchemaRef};
+use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use arrow::error::ArrowError;
 
 /// The type with `map` applied to every type in it that is not a list, struct or map.
@@ -51,6 +51,11 @@ pub fn retype_batch(batch: &RecordBatch, to: &SchemaRef) -> Result<RecordBatch, 
     }
     let columns = batch.columns().iter().zip(to.fields()).map(|(column, field)| retype(column, field.data_type()));
     batch_of(to, columns.collect::<Result<_, _>>()?, batch.num_rows())
+}
+
+/// The same columns, all taking NULL.
+pub fn nullable(schema: &Schema) -> Schema {
+    Schema::new(schema.fields().iter().map(|field| field.as_ref().clone().with_nullable(true)).collect::<Vec<_>>())
 }
 
 /// A batch that keeps its row count even with no columns.

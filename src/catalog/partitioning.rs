@@ -94,7 +94,7 @@ fn month_of(ticks: i64, ticks_per_day: i64) -> Option<i64> {
 }
 
 /// How far back from now a table keeps rows, or a view keeps groups.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Retention {
     /// As the user wrote it.
     pub text: String,

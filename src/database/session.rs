@@ -168,18 +168,27 @@ impl Session {
     }
 
     /// Outside a transaction nothing rests on a statement's snapshot, so after a conflict it simply runs
-    /// again. An insert sees to that itself, since it can't read its input twice.
+    /// again. A plain insert seldom meets one, and is spared the copy.
     async fn run(&self, statement: Statement) -> Result<Outcome> {
         let (modified, may_rerun) = match &statement {
             Statement::Standard(standard) => {
                 let prepared = || self.prepared(executed_name(standard)?).ok();
                 let modified = modified_table(standard).or_else(|| modified_table(prepared()?.as_ref()));
-                let may_rerun = modified.is_some();
+                let may_rerun = modified.is_some()
+                    || executed_name(standard).is_some()
+                    || matches!(&**standard, ast::Statement::Insert(insert) if insert.on.is_some());
                 (modified, may_rerun)
             }
-            other => {
-                (None, matches!(other, Statement::Alter(_) | Statement::Maintain { .. } | Statement::CreateView(_)))
-            }
+            other => (
+                None,
+                matches!(
+                    other,
+                    Statement::Alter(_)
+                        | Statement::Maintain { .. }
+                        | Statement::CreateView(_)
+                        | Statement::CopyFrom(_)
+                ),
+            ),
         };
         if !may_rerun || self.in_transaction() {
             return Box::pin(self.run_once(statement)).await;

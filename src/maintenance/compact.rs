@@ -3,7 +3,7 @@
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, UInt64Array};
+use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::{concat_batches, filter, filter_record_batch};
 use arrow::datatypes::UInt64Type;
 use datafusion::execution::memory_pool::MemoryReservation;
@@ -11,7 +11,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
 use super::sort::sorted;
-use crate::arrays::compact_batch;
+use crate::arrays::{compact_batch, nullable, retype_batch};
 use crate::error::{Error, Result};
 use crate::exec::{BATCH_ROWS, Batches};
 use crate::memory::Memory;
@@ -121,16 +121,19 @@ impl Merge<'_> {
     fn parts(&self, table: &Table, set: &Pieces) -> Result<(Role, Batches)> {
         let (dead, purged) = (table.dead.clone(), Arc::clone(&self.purged));
         let purge = move |(place, rows): (_, RecordBatch)| {
-            let Some(is_dead) = dead.at(place).map(|dead| dead.contains_each(row_ids(&rows))) else { return Ok(rows) };
+            let Some(is_dead) = dead.at(place).map(|dead| dead.contains_each(row_ids(&rows))) else {
+                return Ok::<_, Error>(rows);
+            };
             let gone = filter(rows.column(rows.num_columns() - 1), &is_dead.clone().into())?;
-            let gone: &UInt64Array = arrow::array::AsArray::as_primitive::<UInt64Type>(&gone);
-            purged.lock().edit(place, |ids| ids.insert(gone.values()));
+            purged.lock().edit(place, |ids| ids.insert(gone.as_primitive::<UInt64Type>().values()));
             Ok(filter_record_batch(&rows, &(!&is_dead).into())?)
         };
-        let projection = Projection::whole(&table.def);
-        let schema = Arc::clone(&projection.schema);
-        let live =
-            read_parts(set.clone(), &DeadRows::default(), projection, BATCH_ROWS).map(move |rows| purge(rows?)).boxed();
+        // A dead row may be from before a NOT NULL column was added.
+        let (schema, stored) = (table.def.part_schema(), table.def.part_schema());
+        let with_dead = Projection::new(&table.def, table.def.part_columns(), Arc::new(nullable(&schema)));
+        let live = read_parts(set.clone(), &DeadRows::default(), with_dead, BATCH_ROWS)
+            .map(move |rows| Ok(retype_batch(&purge(rows?)?, &stored)?))
+            .boxed();
         if table.def.sort_key.is_empty() || matches!(self.purpose, Purpose::InMemory | Purpose::Checkpoint) {
             return Ok((Role::PART, live));
         }

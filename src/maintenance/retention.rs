@@ -23,10 +23,22 @@ const RENEW_AFTER: i64 = 3600;
 /// The clock's state after it reads `now`, and the time to go by.
 fn read_clock(clock: Option<Clock>, now: i64) -> (Clock, i64) {
     let Clock { trusted, doubted } = clock.unwrap_or(Clock { trusted: now, doubted: None });
+    // Left in the future, the stored time would let any jump up to it pass.
+    if now < trusted - MAX_STEP {
+        let first = doubted.filter(|first| *first <= now).unwrap_or(now);
+        return (
+            if now - first >= DAY {
+                Clock { trusted: now, doubted: None }
+            } else {
+                Clock { trusted, doubted: Some(first) }
+            },
+            now,
+        );
+    }
     if now <= trusted + MAX_STEP {
         return (Clock { trusted: if now >= trusted + RENEW_AFTER { now } else { trusted }, doubted: None }, now);
     }
-    match doubted.filter(|first| *first <= now) {
+    match doubted.filter(|first| (trusted..=now).contains(first)) {
         Some(first) if now - first >= DAY.max((first - trusted) / 30) => {
             read_clock(Some(Clock { trusted: first, doubted: None }), now)
         }
@@ -40,11 +52,7 @@ pub fn believed_time(snapshot: &Snapshot, now: DateTime<Utc>) -> DateTime<Utc> {
 }
 
 pub fn has_retention(relation: &Relation) -> bool {
-    match relation {
-        Relation::Table(table) => table.def.retention.is_some(),
-        Relation::View(view) => view.retention.is_some(),
-        Relation::PlainView(_) => false,
-    }
+    relation.retention().is_some()
 }
 
 /// Stores the clock's state if it has changed, and gives the time to go by.
@@ -52,7 +60,7 @@ pub async fn note_time(engine: &Engine, now: DateTime<Utc>) -> Result<DateTime<U
     let snapshot = engine.storage.snapshot();
     let clock = snapshot.relations().any(has_retention).then(|| read_clock(snapshot.clock, now.timestamp()).0);
     if clock != snapshot.clock {
-        if clock.is_some_and(|clock| clock.doubted.is_some()) {
+        if clock.is_some_and(Clock::is_ahead) {
             tracing::warn!(
                 "the clock has jumped ahead to {now}, so retention is holding off until it has kept going for a while"
             );
@@ -63,14 +71,15 @@ pub async fn note_time(engine: &Engine, now: DateTime<Utc>) -> Result<DateTime<U
 }
 
 pub async fn apply(engine: &Engine, snapshot: &Snapshot, relation: &Relation, now: DateTime<Utc>) -> Result<()> {
+    let unchanged = Edit::ExpectRetention { relation: relation.id(), retention: relation.retention().cloned() };
     match relation {
         Relation::Table(table) => {
             match oldest_kept(table, now).filter(|kept| table.parts_before(Some(*kept)).next().is_some()) {
-                Some(before) => expire(engine, None, table.def.id, before, Timeout::default()).await,
+                Some(before) => expire(engine, None, table.def.id, before, Some(unchanged), Timeout::default()).await,
                 None => Ok(()),
             }
         }
-        Relation::View(view) => advance_horizon(engine, snapshot, view, now).await,
+        Relation::View(view) => advance_horizon(engine, snapshot, view, unchanged, now).await,
         Relation::PlainView(_) => Ok(()),
     }
 }
@@ -83,11 +92,17 @@ fn oldest_kept(table: &Table, now: DateTime<Utc>) -> Option<i64> {
 }
 
 /// Also lets go of the blocks that are wholly past the horizon. Merges drop the other groups that are.
-async fn advance_horizon(engine: &Engine, snapshot: &Snapshot, stored: &View, now: DateTime<Utc>) -> Result<()> {
+async fn advance_horizon(
+    engine: &Engine,
+    snapshot: &Snapshot,
+    stored: &View,
+    unchanged: Edit,
+    now: DateTime<Utc>,
+) -> Result<()> {
     let (id, view) = (stored.def.id, engine.views.get(snapshot, stored.def.id)?);
     let horizon = stored.retention.as_ref().map(|retention| view.horizon(retention, now)).transpose()?.flatten();
     let Some(before) = horizon.filter(|_| horizon > stored.horizon) else { return Ok(()) };
-    engine.submit(None, [Edit::Horizon { view: id, before }]).await?;
+    engine.submit(None, [unchanged, Edit::Horizon { view: id, before }]).await?;
     let builder = PruningPredicateBuilder::new().with_file_schema(Arc::clone(&view.layout.schema));
     let (predicate, mut trims) = (view.within_horizon(horizon)?.and_then(|filter| builder.build(filter)), Vec::new());
     for run in stored.runs.iter().filter(|run| run.batch().is_none()) {
@@ -118,6 +133,7 @@ mod tests {
         assert_eq!(believed(&[100, 107, 50, 108]), [100, 107, 50, 108]);
         assert_eq!(believed(&[100, 3750, 3760, 101]), [100, 100, 100, 101]);
         assert_eq!(believed(&[100, 160, 161, 162]), [100, 100, 100, 162]);
+        assert_eq!(believed(&[9000, 100, 101, 3750]), [9000, 100, 101, 101]);
         // A program that runs once a month is always one run behind.
         assert_eq!(believed(&[100, 130, 160, 190]), [100, 100, 130, 160]);
     }

@@ -182,13 +182,17 @@ impl Work {
     }
 
     /// Merges the runs of views and frees the dead rows of tables, now. With `full` it rewrites everything, compressed.
-    pub async fn vacuum(&self, relations: &[Id], full: bool) -> Result<()> {
+    pub async fn vacuum(self: &Arc<Self>, relations: &[Id], full: bool) -> Result<()> {
         let storage = &self.engine.storage;
         storage.check_writable()?;
         self.apply_retentions().await;
-        let lane = self.lanes[Lane::Memory as usize].lock().await;
-        storage.checkpoint(|snapshot| self.flush(snapshot, relations)).await?;
-        drop(lane);
+        // A checkpoint must keep its lane to its end, even if the statement is cancelled.
+        let (work, urgent) = (Arc::clone(self), relations.to_vec());
+        let checkpoint = async move {
+            let _lane = work.lanes[Lane::Memory as usize].lock().await;
+            work.engine.storage.checkpoint(|snapshot| work.flush(snapshot, &urgent)).await
+        };
+        tokio::spawn(checkpoint).await??;
         let _lane = self.lanes[Lane::Files as usize].lock().await;
         for &id in relations {
             loop {

@@ -14,7 +14,7 @@ use itertools::Itertools;
 
 use super::{Access, Shared};
 use crate::exec::debug_as_name;
-use crate::storage::{Piece, Relation, Role, Snapshot, Table, View};
+use crate::storage::{Clock, Piece, Relation, Role, Snapshot, Table, View};
 
 type Contents = fn(&Shared, &Snapshot) -> Result<RecordBatch>;
 
@@ -39,7 +39,7 @@ fn batch<'a>(columns: impl IntoIterator<Item = (&'a str, ArrayRef)>) -> Result<R
 fn tables(shared: &Shared, snapshot: &Snapshot) -> Result<RecordBatch> {
     let tables: Vec<&Table> = snapshot.published().filter_map(|relation| snapshot.table(relation.id()).ok()).collect();
     let names = |table: &Table, columns: &[_]| (!columns.is_empty()).then(|| table.def.names_of(columns));
-    let holding_off = snapshot.clock.is_some_and(|clock| clock.doubted.is_some());
+    let holding_off = snapshot.clock.is_some_and(Clock::is_ahead);
     batch([
         ("name", text(&tables, |table| Some(table.def.name.clone()))),
         ("row_count", number(&tables, |table| table.rows())),

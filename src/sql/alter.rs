@@ -128,7 +128,7 @@ impl Context {
                     else {
                         refuse!("{bound} is out of range")
                     };
-                    return expire(self.engine(), self.transaction(), table.id, kept.start, self.timeout()).await;
+                    return expire(self.engine(), self.transaction(), table.id, kept.start, None, self.timeout()).await;
                 }
                 AlterStep::DiscardHistory(_) => refuse!("only views have history"),
             }

@@ -13,8 +13,9 @@ use datafusion::optimizer::optimize_projections::OptimizeProjections;
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{self, ObjectName, ObjectType};
 
-use super::table::{apply_clauses, declared_columns, default_of, evaluate_defaults, nullable, retention, table_def};
+use super::table::{apply_clauses, declared_columns, default_of, evaluate_defaults, retention, table_def};
 use super::{Context, Outcome, public_name, relation_name};
+use crate::arrays::nullable;
 use crate::catalog::{Id, PlainViewDef, QueryText, Source, TableDef, stored_type};
 use crate::dialect::{self, CreateTable, CreateView};
 use crate::error::{Result, refuse};
@@ -73,6 +74,7 @@ impl Context {
             None => None,
         };
         let mut table = match &rows {
+            // The rows that a table starts with promise nothing about later ones.
             Some(rows) if declared.fields().is_empty() => table_def(&name, &nullable(rows.schema().as_arrow()))?,
             Some(rows) if declared.fields().len() != rows.schema().fields().len() => refuse!(
                 "{name} has {} columns, but its query has {}",

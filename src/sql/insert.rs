@@ -10,8 +10,9 @@ use datafusion::logical_expr::{Expr as Planned, ExprSchemable, LogicalPlan, Valu
 use datafusion::sql::sqlparser::ast::{self, Expr, SelectItem, SetExpr, TableObject, Value};
 use futures::{StreamExt, stream};
 
-use super::table::{nullable, table_def};
+use super::table::table_def;
 use super::{Context, Outcome, api_name, relation_name, values};
+use crate::arrays::nullable;
 use crate::catalog::TableDef;
 use crate::dialect::{self, CopyFrom};
 use crate::error::{Result, refuse};

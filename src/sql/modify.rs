@@ -232,6 +232,11 @@ fn writing(
 ) -> Result<LogicalPlan> {
     let rows = match (&operation, plan) {
         (Operation::Modify { assigned, .. }, rows) => {
+            let mut above_joins =
+                std::iter::successors(Some(&rows), |node| node.inputs().into_iter().exactly_one().ok());
+            if above_joins.any(|node| matches!(node, LogicalPlan::Unnest(_))) {
+                refuse!("SET takes one value for each row, so it can't use unnest or generate_series");
+            }
             let (schema, mut columns) =
                 (destination.table.schema_in(session_zone(state.config_options())), rows.schema().columns());
             let values = columns.split_off(columns.len() - assigned.len());

@@ -64,11 +64,6 @@ pub(super) fn table_def(name: &str, columns: &Schema) -> Result<TableDef> {
     })
 }
 
-/// The same columns, all taking NULL: the rows that a table starts with promise nothing about later ones.
-pub(super) fn nullable(schema: &Schema) -> Schema {
-    Schema::new(schema.fields().iter().map(|field| field.as_ref().clone().with_nullable(true)).collect::<Vec<_>>())
-}
-
 /// The declared columns. DataFusion gives their types, and refuses the clauses that it does not know.
 pub(super) async fn declared_columns(state: &SessionState, mut create: ast::CreateTable) -> Result<Schema> {
     create.constraints.clear();

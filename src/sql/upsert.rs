@@ -14,7 +14,7 @@ use itertools::Itertools;
 use super::Context;
 use super::insert::round_into_integers;
 use super::modify::{assigned_values, innermost};
-use super::table::nullable;
+use crate::arrays::nullable;
 use crate::catalog::TableDef;
 use crate::dialect;
 use crate::error::{Error, Result, refuse};

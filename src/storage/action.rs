@@ -77,6 +77,11 @@ pub enum Edit {
         before: Option<i64>,
         stamp: Stamp,
     },
+    /// Fails the commit unless the table or view still has this retention.
+    ExpectRetention {
+        relation: Id,
+        retention: Option<Retention>,
+    },
     /// Notes a producer's latest sequence number.
     Sequence {
         table: Id,

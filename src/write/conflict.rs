@@ -14,6 +14,8 @@ use crate::catalog::TableDef;
 use crate::error::Result;
 use crate::table::{Conform, Found};
 
+const ROUNDS_PER_BATCH: usize = 256;
+
 #[derive(Clone, Default)]
 pub enum OnConflict {
     #[default]
@@ -95,7 +97,7 @@ impl ConflictUpdate {
 
     /// Applies `incoming`, whose keys are `keys`, to the rows that were `found` for them. Each round takes
     /// every key's next row, so the work is vectorised across keys.
-    pub(super) fn apply(&self, incoming: &RecordBatch, keys: &KeySet, found: &Found) -> Result<Upserted> {
+    pub(super) async fn apply(&self, incoming: &RecordBatch, keys: &KeySet, found: &Found) -> Result<Upserted> {
         // A key is known by its first row. `next` chains each row to the following one with its key.
         let (count, schema) = (incoming.num_rows(), incoming.schema());
         let (mut next, mut last, mut is_new) = (vec![None; count], Vec::from_iter(0..count), vec![true; count]);
@@ -114,7 +116,7 @@ impl ConflictUpdate {
             .collect_vec();
         let mut current = concat_batches(&schema, [&existing, &pick(incoming, new_keys)?])?;
         let (mut is_changed, mut rows, mut superseded) = (is_new, Vec::new(), Vec::new());
-        loop {
+        for round in 1.. {
             rows.push(pick(&current, waiting.iter().positions(|(key, row)| row.is_none() && is_changed[*key]))?);
             let old = pick(&current, waiting.iter().positions(|(_, row)| row.is_some()))?;
             let meetings = waiting.iter().filter_map(|(key, row)| Some((*key, (*row)?))).collect_vec();
@@ -131,8 +133,10 @@ impl ConflictUpdate {
             waiting = meetings.into_iter().map(|(key, row)| (key, next[row])).collect();
             rows.pop_if(|rows| rows.num_rows() == 0);
             // One key may come a great many times, and a batch for each would take far more than its rows.
-            if superseded.len() == 1024 {
-                superseded = vec![concat_batches(&schema, &superseded)?];
+            if round % ROUNDS_PER_BATCH == 0 {
+                let recent = superseded.split_off(superseded.len() - ROUNDS_PER_BATCH);
+                superseded.push(concat_batches(&schema, &recent)?);
+                tokio::task::yield_now().await;
             }
         }
         let replaced: BooleanArray = found.keys.iter().map(|key| Some(is_changed[*key])).collect();

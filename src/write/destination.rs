@@ -60,7 +60,7 @@ impl Destination {
             if is_repeat() {
                 return Ok(0);
             }
-            let mut turn = None;
+            let (mut _updating, mut turn) = (None, None);
             let stage = async {
                 if self.table.primary_key.is_empty() {
                     let stager = Stager::new(&self.engine, &self.snapshot(), &self.table)?;
@@ -76,15 +76,12 @@ impl Destination {
                 )
                 .next()
                 .await?;
+                if self.transaction.is_none() && matches!(on_conflict, OnConflict::Update(_)) {
+                    _updating = Some(self.engine.updaters.alone(self.table.id).await);
+                }
                 // With all its rows at hand, it can look them up in turn, and so never meets a conflict.
                 if self.transaction.is_none() && first.as_ref().is_some_and(|chunk| chunk.is_last()) {
-                    // Nor may it spoil an UPDATE that is under way.
-                    let updating = if let OnConflict::Update(_) = on_conflict {
-                        Some(self.engine.updaters.alone(self.table.id).await)
-                    } else {
-                        None
-                    };
-                    turn = Some((updating, self.engine.turns.alone(self.table.id).await));
+                    turn = Some(self.engine.turns.alone(self.table.id).await);
                 }
                 KeyedInsert::new(&self.engine, &self.snapshot(), &self.table, on_conflict)?
                     .run(first, self.may_use_log())

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, BooleanArray};
+use arrow::array::{Array, AsArray, BooleanArray};
 use arrow::compute::{filter_record_batch, prep_null_mask_filter};
 use datafusion::physical_expr::PhysicalExpr;
 use futures::TryStreamExt;
@@ -16,18 +16,20 @@ use super::{Engine, Transaction};
 use crate::catalog::Id;
 use crate::error::Result;
 use crate::exec::Timeout;
-use crate::storage::{Action, PieceWriter, Pieces, Role, Snapshot, by_place};
+use crate::storage::{Action, Edit, PieceWriter, Pieces, Role, Snapshot, by_place};
 use crate::view::{Intake, RunReader};
 
-/// Drops the partitions that start before `before`, reading no others.
+/// Drops the partitions that start before `before`, reading no others. `condition` must hold at the commit.
 pub async fn expire(
     engine: &Engine,
     transaction: Option<&Transaction>,
     id: Id,
     before: i64,
+    condition: Option<Edit>,
     timeout: Timeout,
 ) -> Result<()> {
     let prepare = |snapshot: Arc<Snapshot>| {
+        let condition = condition.clone().map(Action::from);
         timeout.limit(async move {
             let table = snapshot.table(id)?;
             let (parts, mut history): (Pieces, _) = (table.parts_before(Some(before)).cloned().collect(), Vec::new());
@@ -41,7 +43,10 @@ pub async fn expire(
                 };
                 history.push((view, runs));
             }
-            Ok(vec![table.expectation(Some(before)), Action::Expire { table: id, before, history }])
+            Ok(condition
+                .into_iter()
+                .chain([table.expectation(Some(before)), Action::Expire { table: id, before, history }])
+                .collect())
         })
     };
     engine.submit_prepared(transaction, id, prepare).await
@@ -69,8 +74,7 @@ pub async fn discard_history(
                         Some(filter) => filter.evaluate(&states)?.into_array(states.num_rows())?.as_boolean().clone(),
                         None => BooleanArray::from(vec![true; states.num_rows()]),
                     };
-                    let goes =
-                        if arrow::array::Array::null_count(&goes) > 0 { prep_null_mask_filter(&goes) } else { goes };
+                    let goes = if goes.null_count() > 0 { prep_null_mask_filter(&goes) } else { goes };
                     kept.write(history[0].place, &filter_record_batch(&states, &(!goes.values()).into())?).await?;
                     repair.add(None, filter_record_batch(&layout.keys_of(&states)?, &goes)?).await?;
                 }

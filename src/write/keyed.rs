@@ -209,7 +209,7 @@ impl<'a> KeyedInsert<'a> {
                     rows: concat_batches(&wanted.schema, [&old.rows, &own.rows])?,
                     keys: [old.keys, own.keys].concat(),
                 };
-                let upserted = update.apply(rows, keys, &found)?;
+                let upserted = update.apply(rows, keys, &found).await?;
                 self.remover.remove(filter_record_batch(&found.rows, &upserted.replaced)?).await?;
                 self.count_superseded(&concat_batches(&def.schema, &upserted.superseded)?).await?;
                 Ok(concat_batches(&def.schema, &upserted.rows)?)

@@ -40,7 +40,7 @@ pub struct Engine {
     next_row_id: AtomicU64,
     /// Held, shared or alone, by each commit to a table's rows.
     turns: commit::Locks,
-    /// Held by a statement that updates or deletes outside a transaction, so that two don't collide.
+    /// Held by a statement that updates, upserts or deletes outside a transaction, so that two don't collide.
     pub updaters: commit::Locks,
 }
 

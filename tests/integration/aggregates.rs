@@ -299,6 +299,10 @@ async fn a_registered_aggregate_works_in_a_view_and_its_absence_harms_nothing() 
     let db = open().await.unwrap();
     assert_eq!(run(&db, "SELECT * FROM v ORDER BY g").await, ["1 24.0 12.0", "2 5.0 5.0"]);
     assert_eq!(run(&db, "SELECT * FROM whole").await, ["120.0"]);
+    assert_eq!(
+        run(&db, "DELETE FROM t WHERE x = 3; UPDATE t SET x = 7 WHERE g = 2; SELECT * FROM v ORDER BY g").await,
+        ["1 8.0 4.0", "2 7.0 7.0"]
+    );
     assert_sound(&db).await;
     let shadowing =
         Database::builder().aggregate(AggregateUDF::clone(&sum_udaf())).open(runfold::Location::Memory).await;

@@ -27,7 +27,7 @@ async fn damage_to_any_file_is_an_error_that_names_it() {
     for file in files {
         let (name, bytes) = (file.strip_prefix(folder.path()).unwrap(), std::fs::read(&file).unwrap());
         // The log's last record only marks the clean close.
-        let length = if name.starts_with("log") { bytes.len() - 80 } else { bytes.len() };
+        let length = if name.starts_with("log") { bytes.len() - 89 } else { bytes.len() };
         let flip = |at: usize| Some([&bytes[..at], &[bytes[at] ^ 0x40], &bytes[at + 1..]].concat());
         let mut versions: Vec<Option<Vec<u8>>> = (0..8).map(|step| flip(step * (length - 1) / 7)).collect();
         let with_end = |byte: u8| Some([&bytes[..length / 2], &vec![byte; bytes.len() - length / 2]].concat());

@@ -55,7 +55,15 @@ impl Aggregator for Foreign {
     }
 
     fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()> {
-        self.accumulator.merge_batch(states, &rows.spelled_out().0, self.groups)
+        let (groups, kept) = rows.spelled_out();
+        let Some(kept) = kept else { return self.accumulator.merge_batch(states, &groups, self.groups) };
+        let states =
+            states.iter().map(|column| arrow::compute::filter(column, &kept)).collect::<Result<Vec<_>, _>>()?;
+        self.accumulator.merge_batch(
+            &states,
+            &kept.values().set_indices().map(|row| groups[row]).collect::<Vec<_>>(),
+            self.groups,
+        )
     }
 
     fn state(&mut self) -> Result<Vec<ArrayRef>> {

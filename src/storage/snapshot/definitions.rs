@@ -81,6 +81,9 @@ impl Snapshot {
                     return Err(conflict(format!("table {} was changed by someone else meanwhile", table.def.name)));
                 }
             }
+            Edit::ExpectRetention { relation, retention }
+                if self.relation(*relation)?.retention() == retention.as_ref() => {}
+            Edit::ExpectRetention { .. } => return Err(conflict("a retention was changed while it was being applied")),
             Edit::Sequence { table, writer, number } => {
                 let writers = &mut self.table_mut(*table)?.writers;
                 if writers.get(writer).is_some_and(|latest| latest >= number) {

@@ -33,8 +33,15 @@ pub struct Snapshot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Clock {
     pub trusted: i64,
-    /// A later reading that was too far ahead to believe at once.
+    /// A later reading that was too far from it to believe at once.
     pub doubted: Option<i64>,
+}
+
+impl Clock {
+    /// Whether retention is holding off.
+    pub fn is_ahead(self) -> bool {
+        self.doubted > Some(self.trusted)
+    }
 }
 
 #[derive(Clone)]
@@ -132,6 +139,14 @@ impl Relation {
             Self::Table(table) => &table.def.name,
             Self::View(view) => &view.def.name,
             Self::PlainView(def) => &def.name,
+        }
+    }
+
+    pub fn retention(&self) -> Option<&Retention> {
+        match self {
+            Self::Table(table) => table.def.retention.as_ref(),
+            Self::View(view) => view.retention.as_ref(),
+            Self::PlainView(_) => None,
         }
     }
 
