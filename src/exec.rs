@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use datafusion::common::runtime::JoinSet;
 use datafusion::physical_expr::EquivalenceProperties;
-use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::coop::make_cooperative;
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
 use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{Partitioning, PlanProperties, SendableRecordBatchStream};
@@ -22,13 +24,18 @@ pub const BATCH_ROWS: usize = 8192;
 
 pub type Batches = BoxStream<'static, Result<RecordBatch>>;
 
+/// Unless an operator yields by itself, DataFusion wraps it in one that does. A second optimization
+/// would then repartition beneath that, and split up a segment's sorted states.
 pub fn properties(equivalences: EquivalenceProperties, partitions: usize) -> Arc<PlanProperties> {
-    Arc::new(PlanProperties::new(
-        equivalences,
-        Partitioning::UnknownPartitioning(partitions),
-        EmissionType::Incremental,
-        Boundedness::Bounded,
-    ))
+    Arc::new(
+        PlanProperties::new(
+            equivalences,
+            Partitioning::UnknownPartitioning(partitions),
+            EmissionType::Incremental,
+            Boundedness::Bounded,
+        )
+        .with_scheduling_type(SchedulingType::Cooperative),
+    )
 }
 
 /// An operator's output, counted in its metrics.
@@ -38,7 +45,7 @@ pub fn output(
     metrics: BaselineMetrics,
 ) -> SendableRecordBatchStream {
     let counted = batches.inspect_ok(move |batch| metrics.record_output(batch.num_rows())).err_into();
-    Box::pin(RecordBatchStreamAdapter::new(schema, counted))
+    make_cooperative(Box::pin(RecordBatchStreamAdapter::new(schema, counted)))
 }
 
 /// How many pieces and blocks a scan reads and skips, for `EXPLAIN ANALYZE`.
@@ -79,6 +86,19 @@ pub fn shares<T>(items: Vec<(T, u64)>, count: usize) -> Vec<Vec<T>> {
     shares.retain(|share| !share.is_empty());
     shares.resize_with(shares.len().max(1), Vec::new);
     shares
+}
+
+/// Runs each job as a task and returns their results in order. The first failure cancels the rest.
+pub async fn all_of<T: Send + 'static>(jobs: Vec<impl Future<Output = Result<T>> + Send + 'static>) -> Result<Vec<T>> {
+    let (mut tasks, mut results) = (JoinSet::new(), Vec::new());
+    for (at, job) in jobs.into_iter().enumerate() {
+        tasks.spawn(async move { job.await.map(|result| (at, result)) });
+    }
+    while let Some(result) = tasks.join_next().await {
+        results.push(result??);
+    }
+    results.sort_by_key(|(at, _)| *at);
+    Ok(results.into_iter().map(|(_, result)| result).collect())
 }
 
 /// A session's `statement_timeout`, kept as an extension of its config. Zero means none.

@@ -24,10 +24,12 @@
 //! | `catalog` | Definitions, as plain data |
 //! | `dialect` | SQL text to logical plans |
 //! | `storage` | Files, log, manifests, snapshots, commits |
+//! | `rollup` | Matching a query to stored states, and the plan that merges them |
 //! | `exec`, `table`, `view` | Operators that read parts and runs; aggregation and merging |
 //! | `write` | The ingest operator, upserts, deletes, expiry, transactions, backfill |
 //! | `maintenance` | Compaction, checkpoints, retention, garbage collection |
 //! | `provider` | Tables and views as DataFusion sees them |
+//! | `rewrite`, `gapfill` | Answering queries from views; `time_bucket_gapfill` |
 //! | `sql` | Carrying out statements |
 //! | `database` | The public API |
 
@@ -41,9 +43,12 @@ mod dialect;
 mod error;
 mod exec;
 mod functions;
+mod gapfill;
 mod maintenance;
 mod memory;
 mod provider;
+mod rewrite;
+mod rollup;
 mod sql;
 mod storage;
 mod table;

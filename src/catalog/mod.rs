@@ -45,8 +45,7 @@ pub struct QueryText {
 pub struct ViewDef {
     pub id: Id,
     pub name: String,
-    pub source: Source,
-    pub query: QueryText,
+    pub definition: Definition,
     /// The columns of its runs: keys, then states.
     #[serde(with = "ipc::schema")]
     pub run_schema: SchemaRef,
@@ -59,7 +58,36 @@ pub struct ViewDef {
 
 impl ViewDef {
     pub fn table(&self) -> Id {
-        self.source.table.id
+        self.definition.source.table.id
+    }
+
+    /// How many continuous views it stands on.
+    pub fn depth(&self) -> usize {
+        self.definition.inner.as_ref().map_or(0, |inner| inner.depth() + 1)
+    }
+}
+
+/// A continuous view's query, with all that it names.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Definition {
+    pub query: QueryText,
+    /// The table whose rows it aggregates.
+    pub source: Source,
+    /// The tables that it reads when it is queried, if it joins.
+    pub dimensions: Vec<Source>,
+    /// The view that its query names in place of that table.
+    pub inner: Option<Arc<ViewDef>>,
+}
+
+impl Definition {
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.dimensions.iter().chain([&self.source])
+    }
+
+    /// Whether it stands on, aggregates or joins this table or view.
+    pub fn reads(&self, relation: Id) -> bool {
+        self.sources().any(|source| source.table.id == relation)
+            || self.inner.as_ref().is_some_and(|inner| inner.id == relation)
     }
 }
 

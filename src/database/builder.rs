@@ -11,7 +11,7 @@ use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 use object_store::ObjectStore;
 use url::Url;
 
-use super::{Database, Session};
+use super::{Database, Session, add_answering_rules};
 use crate::dialect;
 use crate::error::{Error, Result, refuse};
 use crate::exec::debug_as_name;
@@ -217,6 +217,7 @@ impl Builder {
         )
         .await?;
         let engine = Arc::new(Engine::new(storage, Views::new(state.clone()), parallelism));
+        add_answering_rules(&mut state);
         let shared = Arc::new_cyclic(|shared| {
             register_maintenance_functions(&mut state, shared);
             Shared::new(engine, state, self.clock)

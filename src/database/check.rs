@@ -60,7 +60,11 @@ async fn compare(context: &Context, stored: &View) -> Result<()> {
     let (access, def) = (&context.catalog().access, &stored.def);
     let view = access.shared.engine.views.get(context.pin(), def.id)?;
     let state = Catalog {
-        state: Arc::new(dialect::in_zone(&access.shared.state, &def.query.time_zone)?),
+        state: Arc::new(dialect::set_option(
+            &dialect::in_zone(&access.shared.state, &def.definition.query.time_zone)?,
+            dialect::REWRITE_OPTION,
+            Some("false"),
+        )?),
         ..context.catalog().clone()
     }
     .statement_state();

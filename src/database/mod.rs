@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use datafusion::catalog::TableProvider;
 use datafusion::dataframe::DataFrame;
+use datafusion::execution::SessionState;
 use datafusion::prelude::SessionContext;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
@@ -22,7 +23,9 @@ use crate::dialect::{FloatKeys, WholeRowDistinctOn};
 use crate::error::{Error, Result, refuse};
 use crate::exec::debug_as_name;
 use crate::functions;
+use crate::gapfill::FillGaps;
 use crate::provider::{Access, Catalog, Shared};
+use crate::rewrite::{AnswerFromViews, Settings};
 use crate::sql::api_name;
 use crate::storage::{Commit, Relation};
 
@@ -37,6 +40,13 @@ pub struct Database {
     session: Session,
 }
 debug_as_name!(Database);
+
+/// Adds gap filling and the rewrite, with its setting. They must come after the rules that give a query its meaning.
+fn add_answering_rules(state: &mut SessionState) {
+    state.add_analyzer_rule(Arc::new(FillGaps));
+    state.add_analyzer_rule(Arc::new(AnswerFromViews));
+    state.config_mut().options_mut().extensions.insert(Settings::default());
+}
 
 impl Database {
     /// Opens the database in a folder or at an object-store URL, creating it if it is absent.
@@ -107,7 +117,8 @@ impl Database {
     /// Makes the database usable from the caller's own context, for queries and `INSERT`.
     ///
     /// A table or view is then `name.public.t`, or `name.t` for short. Runfold's aggregates replace
-    /// DataFusion's of the same names, so that a view and its query agree there too.
+    /// DataFusion's of the same names, so that a view and its query agree there too, and
+    /// aggregate queries on its tables are answered from views.
     pub fn install(&self, context: &SessionContext, name: &str) -> Result<()> {
         let catalog = Arc::new(self.live_catalog());
         context.register_catalog(name, Arc::clone(&catalog) as _);
@@ -129,6 +140,7 @@ impl Database {
         {
             context.add_analyzer_rule(Arc::new(WholeRowDistinctOn));
             context.add_optimizer_rule(Arc::new(FloatKeys));
+            add_answering_rules(&mut state.write());
         }
         Ok(())
     }

@@ -32,7 +32,7 @@ pub use self::parse::{
     complete_statements, normalize, parse, parse_expr, parse_on_conflict, parse_query,
 };
 pub use self::semantics::{FloatKeys, WholeRowDistinctOn};
-pub use self::state::{CATALOG, SCHEMA, in_zone, session_state, set_option};
+pub use self::state::{CATALOG, REWRITE_OPTION, SCHEMA, in_zone, session_state, set_option};
 pub use self::syntax::keep_digits;
 use crate::arrays::batch_of;
 use crate::catalog::QueryText;
@@ -68,7 +68,7 @@ pub async fn replan(state: &SessionState, text: &QueryText) -> Result<LogicalPla
 
 /// Coerces types and applies [`semantics`], without optimizing.
 pub fn analyze(state: &SessionState, plan: LogicalPlan) -> Result<LogicalPlan> {
-    Ok(state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {})?)
+    Ok(state::ANALYZER.execute_and_check(plan, state.config_options(), |_, _| {})?)
 }
 
 /// Folds the constants in an analyzed expression.

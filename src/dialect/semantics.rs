@@ -40,13 +40,17 @@ impl AnalyzerRule for EachExpression {
                 inputs => Arc::new(merge_schema(inputs)),
             };
             let names = NamePreserver::new(&node);
-            node.map_expressions(|expr| {
+            let rewrite = |expr: Expr| {
                 if matches!(expr, Expr::Column(_) | Expr::Literal(..)) {
                     return Ok(Transformed::no(expr));
                 }
                 let name = names.save(&expr);
                 let rewritten = expr.transform_up(|expr| self.1(expr, &schema))?;
                 Ok(if rewritten.transformed { rewritten.update_data(|expr| name.restore(expr)) } else { rewritten })
+            };
+            // Each member of a grouping set is a column, with a name of its own.
+            node.map_expressions(|expr| {
+                if matches!(expr, Expr::GroupingSet(_)) { expr.map_children(rewrite) } else { rewrite(expr) }
             })
         };
         Ok(plan.transform_up_with_subqueries(rewrite_node)?.data)

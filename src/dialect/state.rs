@@ -1,6 +1,6 @@
 //! The DataFusion session state that speaks Runfold's dialect, and its settings.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use datafusion::catalog::TableFunction;
@@ -18,7 +18,17 @@ use crate::functions::{self, UTC, Zone, session_zone};
 
 pub const CATALOG: &str = "runfold";
 pub const SCHEMA: &str = "public";
+pub const REWRITE_OPTION: &str = "runfold.rewrite";
 const ZONE_OPTION: &str = "datafusion.execution.time_zone";
+
+/// The rules that give a statement its meaning. A session adds those that choose how to answer it.
+pub(super) static ANALYZER: LazyLock<Analyzer> = LazyLock::new(|| {
+    let mut rules = Analyzer::new().rules;
+    rules.insert(0, Arc::new(MICROSECOND_TIMES));
+    rules.push(Arc::new(SAFE_EVALUATION));
+    rules.push(Arc::new(WholeRowDistinctOn));
+    Analyzer::with_rules(rules)
+});
 
 /// Finishes a builder that may already hold a query planner.
 pub fn session_state(
@@ -39,10 +49,6 @@ pub fn session_state(
         .set_str(ZONE_OPTION, UTC)
         // A small view then runs on the caller's task, with no repartitioning.
         .set_bool("datafusion.execution.use_row_number_estimates_to_optimize_partitioning", true);
-    let mut analyzer = Analyzer::new().rules;
-    analyzer.insert(0, Arc::new(MICROSECOND_TIMES));
-    analyzer.push(Arc::new(SAFE_EVALUATION));
-    analyzer.push(Arc::new(WholeRowDistinctOn));
     let mut optimizer = Optimizer::new().rules;
     optimizer
         .iter_mut()
@@ -53,7 +59,7 @@ pub fn session_state(
         .with_config(config.clone())
         .with_runtime_env(runtime)
         .with_default_features()
-        .with_analyzer_rules(analyzer)
+        .with_analyzer_rules(ANALYZER.rules.clone())
         .with_optimizer_rules(optimizer)
         .with_type_planner(Arc::new(Microseconds(UTC.into())));
     for function in builder.table_functions().iter_mut().flat_map(|functions| functions.values_mut()) {
@@ -79,12 +85,19 @@ pub fn set_option(state: &SessionState, name: &str, value: Option<&str>) -> Resu
             .build();
     } else if name.starts_with("datafusion.catalog.")
         || name.starts_with("datafusion.sql_parser.")
-        || !name.starts_with("datafusion.")
+        || !(name.starts_with("datafusion.") || name == REWRITE_OPTION)
     {
         // A view's SQL must mean the same in every session.
         refuse!(
-            "{name} is not a setting that can be changed; try timezone, statement_timeout or datafusion.execution.*"
+            "{name} is not a setting that can be changed; try timezone, statement_timeout, runfold.rewrite or datafusion.execution.*"
         );
+    } else if name == REWRITE_OPTION {
+        let is_on = match value.unwrap_or("on").to_ascii_lowercase().as_str() {
+            "on" | "true" => true,
+            "off" | "false" => false,
+            other => refuse!("{name} is true or false, not {other}"),
+        };
+        state.config_mut().options_mut().set(name, &is_on.to_string())?;
     } else if let Some(value) = value {
         state.config_mut().options_mut().set(name, value)?;
     } else {

@@ -5,8 +5,8 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::parser::{CopyToSource, Statement};
 use datafusion::sql::sqlparser::ast::{
-    DataType, Expr, FunctionArg, FunctionArguments, Ident, ObjectName, OrderByKind, Query, Select, SelectItem, SetExpr,
-    TableFactor, UnaryOperator, Value, Visit, VisitMut, VisitorMut, visit_expressions,
+    DataType, Expr, Function, FunctionArg, FunctionArguments, Ident, ObjectName, OrderByKind, Query, Select,
+    SelectItem, SetExpr, TableFactor, UnaryOperator, Value, Visit, VisitMut, VisitorMut, visit_expressions,
 };
 
 use super::names::{claim, postgres_name};
@@ -89,11 +89,45 @@ impl VisitorMut for Rewriter {
                     }
                 }
             }
+            Expr::Function(call) if series::is_named(&call.name, "locf") => {
+                order_arguments(call, &["value", "treat_null_as_missing"])?
+            }
+            Expr::Function(call) if series::is_named(&call.name, "time_bucket_gapfill") => {
+                order_arguments(call, &["bucket_width", "ts", "timezone", "start", "finish"])?;
+            }
             Expr::Function(call) => point_from_timescale(&call.name)?,
             _ => {}
         }
         ControlFlow::Continue(())
     }
+}
+
+/// Puts named arguments in the order of `names`. A `start` or `finish` without the other gets NULL for it.
+fn order_arguments(call: &mut Function, names: &[&str]) -> ControlFlow<Error> {
+    let FunctionArguments::List(list) = &mut call.args else { return ControlFlow::Continue(()) };
+    let (mut named, unnamed) =
+        (Vec::new(), list.args.iter().take_while(|argument| matches!(argument, FunctionArg::Unnamed(_))).count());
+    for argument in list.args.split_off(unnamed) {
+        let FunctionArg::Named { name, arg, .. } = &argument else {
+            return ControlFlow::Break(Error::invalid(format!("{argument} must be named")));
+        };
+        let Some(at) = names.iter().position(|known| *known == super::normalize(name)) else {
+            return ControlFlow::Break(Error::invalid(format!(
+                "{} has no argument named {name}; it takes {}",
+                call.name,
+                names.join(", ")
+            )));
+        };
+        named.push((at, arg.clone()));
+    }
+    if let [(end, _)] = named.iter().filter(|(at, _)| *at >= 3).collect::<Vec<_>>()[..]
+        && unnamed + named.len() - 1 <= 3
+    {
+        named.push((7 - end, Expr::value(Value::Null).into()));
+    }
+    named.sort_by_key(|(at, _)| *at);
+    list.args.extend(named.into_iter().map(|(_, argument)| FunctionArg::Unnamed(argument)));
+    ControlFlow::Continue(())
 }
 
 /// Refuses TimescaleDB's management functions, with what to write instead.

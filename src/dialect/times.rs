@@ -1,13 +1,13 @@
-//! Expressions over time that DataFusion would get wrong or fail on. It takes text, dates and
+//! Expressions over time that DataFusion would get wrong or fail on. It takes text, dates, `date_bin` and
 //! `date_trunc` through nanoseconds, which end in 2262, and compares across zones in UTC.
 
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, ScalarValue, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator, lit};
 
-use crate::functions::{UTC, differs_from_arrow, time_bucket, timestamp_cast};
+use crate::functions::{UTC, differs_from_arrow, ticks_per_second, time_bucket, timestamp_cast};
 
 /// Rewrites one expression, keeping its type. It must run before type coercion.
 pub fn rewrite(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
@@ -37,6 +37,9 @@ pub fn rewrite(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         Expr::InList(list) => compare_as(&list.expr, &mut list.list, schema),
         Expr::ScalarFunction(call) if call.name() == "date_trunc" => {
             truncate_by_bucket(&call.args, schema).map(|bucket| expr = bucket).is_some()
+        }
+        Expr::ScalarFunction(call) if call.name() == "date_bin" => {
+            bin_by_bucket(&call.args, schema).map(|bucket| expr = bucket).is_some()
         }
         _ => false,
     };
@@ -70,4 +73,24 @@ fn truncate_by_bucket(arguments: &[Expr], schema: &DFSchema) -> Option<Expr> {
     };
     let zone = zone.filter(|zone| &**zone != UTC).map(|zone| lit(&*zone));
     Some(time_bucket([lit(width), time.clone()].into_iter().chain(zone).collect()))
+}
+
+/// The `time_bucket` that equals a `date_bin`, which gives NULL outside the years that nanoseconds reach.
+fn bin_by_bucket(arguments: &[Expr], schema: &DFSchema) -> Option<Expr> {
+    let [width, time, origin @ ..] = arguments else { return None };
+    let data_type = time.get_type(schema).ok()?;
+    let DataType::Timestamp(unit @ (TimeUnit::Second | TimeUnit::Millisecond | TimeUnit::Microsecond), _) = data_type
+    else {
+        return None;
+    };
+    let width = width.as_literal()?.cast_to(&DataType::Interval(IntervalUnit::MonthDayNano)).ok()?;
+    let ScalarValue::IntervalMonthDayNano(Some(interval)) = width else { return None };
+    let origin = match origin {
+        _ if interval.nanoseconds % (1_000_000_000 / ticks_per_second(unit)) != 0 => return None,
+        [] => lit(ScalarValue::new_zero(&data_type).ok()?),
+        // time_bucket starts months on their first day, whatever the origin's.
+        [origin] if interval.months == 0 => timestamp_cast(origin.clone(), data_type),
+        _ => return None,
+    };
+    Some(time_bucket(vec![lit(width), time.clone(), origin]))
 }

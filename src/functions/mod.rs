@@ -3,6 +3,7 @@
 pub mod aggregate;
 mod checked;
 mod float_key;
+mod gapfill;
 mod time_bucket;
 mod timestamp;
 mod zone;
@@ -15,6 +16,7 @@ use datafusion::error::Result;
 use datafusion::execution::FunctionRegistry;
 use datafusion::logical_expr::{Expr, ScalarUDF};
 pub use float_key::float_key;
+pub use gapfill::{GapFunction, GapMarker};
 pub use timestamp::{cast_rounding_time, differs_from_arrow, timestamp_cast};
 
 pub use time_bucket::{BucketGrid, DEFAULT_ORIGIN_DAY, NANOS_PER_DAY, floor_to, time_bucket_grid};
@@ -35,6 +37,9 @@ pub fn register(registry: &mut dyn FunctionRegistry, options: &ConfigOptions) ->
     }
     registry.register_udf(Arc::new(time_bucket::TimeBucket::new(options).into()))?;
     registry.register_udf(Arc::new(timestamp::AtTimeZone::new(options).into()))?;
+    for function in [GapFunction::Bucket, GapFunction::Locf, GapFunction::Interpolate] {
+        registry.register_udf(Arc::new(GapMarker::new(function, options).into()))?;
+    }
     Ok(())
 }
 

@@ -1,12 +1,18 @@
 //! Converting between UTC and a zone's wall clock, for any year. Times are seconds unless stated.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use arrow::array::timezone::Tz;
 use arrow::datatypes::TimeUnit;
 use chrono::{DateTime, Datelike, NaiveDate, Offset, TimeZone};
+use parking_lot::Mutex;
 
 const DAY: i64 = 86_400;
 /// The zone tables list daylight saving up to this year.
 const LAST_LISTED_YEAR: i32 = 2099;
+
+type Offsets = Arc<[(i64, i64)]>;
 
 /// A time zone.
 #[derive(Clone, Copy, Debug)]
@@ -70,13 +76,47 @@ impl Zone {
             (Some(first), Some(last)) => Some((first, last)),
             (Some(only), None) | (None, Some(only)) => Some((only, only)),
             (None, None) => {
-                let (mut old, mut new) = (local - after, local - before);
-                while new - old > 1 {
-                    let middle = old.midpoint(new);
-                    *(if self.offset_at(middle)? == before { &mut old } else { &mut new }) = middle;
-                }
-                Some((new, new))
+                let jump = self.change_between(local - after, local - before)?;
+                Some((jump, jump))
             }
         }
+    }
+
+    /// The instant, after `old` and up to `new`, at which the offset changes.
+    fn change_between(self, mut old: i64, mut new: i64) -> Option<i64> {
+        let before = self.offset_at(old)?;
+        while new - old > 1 {
+            let middle = old.midpoint(new);
+            *(if self.offset_at(middle)? == before { &mut old } else { &mut new }) = middle;
+        }
+        Some(new)
+    }
+
+    /// Each offset from 1970 on, with the instant at which it begins.
+    fn offsets(self) -> Option<Offsets> {
+        static KNOWN: Mutex<BTreeMap<String, Offsets>> = Mutex::new(BTreeMap::new());
+        let name = self.0.to_string();
+        if let Some(offsets) = KNOWN.lock().get(&name) {
+            return Some(Arc::clone(offsets));
+        }
+        let mut offsets = vec![(0, self.offset_at(0)?)];
+        for day in 1..366 * i64::from(LAST_LISTED_YEAR - 1969) {
+            let offset = self.offset_at(day * DAY)?;
+            if offset != offsets.last()?.1 {
+                offsets.push((self.change_between((day - 1) * DAY, day * DAY)?, offset));
+            }
+        }
+        Some(Arc::clone(KNOWN.lock().entry(name).or_insert(offsets.into())))
+    }
+
+    /// An instant from which on every offset, and every change of it, is a multiple of `step`; `None` if
+    /// today's are not. Both are in ticks, of which `second` make one second.
+    pub fn aligned_from(self, step: i64, second: i64) -> Option<i64> {
+        let (offsets, is_aligned) =
+            (self.offsets()?, |seconds: i64| i128::from(seconds) * i128::from(second) % i128::from(step) == 0);
+        let first = offsets.iter().rposition(|(_, offset)| !is_aligned(*offset)).map_or(0, |odd| odd + 1);
+        let from = offsets.iter().rposition(|(start, _)| !is_aligned(*start)).map_or(first, |odd| odd.max(first));
+        let (start, _) = offsets.get(from).filter(|(start, _)| is_aligned(DAY) && *start < 60 * 365 * DAY)?;
+        start.checked_mul(second)
     }
 }

@@ -18,7 +18,7 @@ pub use self::table::TableSource;
 pub use self::view::ViewSource;
 use crate::error::Result;
 use crate::maintenance::{Maintenance, WallClock};
-use crate::storage::Pin;
+use crate::storage::{Pin, Snapshot};
 use crate::write::{Engine, Transaction};
 
 /// A session's id and its statement's start, which is all that a provider is told of a statement.
@@ -55,6 +55,11 @@ pub struct Access {
 }
 
 impl Access {
+    /// The statement's snapshot or, for a provider that outlives statements, the latest.
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.pin.as_ref().map_or_else(|| self.shared.engine.storage.snapshot(), |pin| Arc::clone(&pin.snapshot))
+    }
+
     async fn pin_for(&self, session: &dyn Session) -> Result<Arc<Pin>> {
         if let Some(pin) = &self.pin {
             return Ok(Arc::clone(pin));

@@ -84,8 +84,8 @@ fn views(shared: &Shared, snapshot: &Snapshot) -> Result<RecordBatch> {
         ("horizon", text(&views, horizon)),
         ("analyzed", flag(&views, |view| view.statistics.is_some())),
         ("error", text(&views, |view| error(view).map(|error| error.to_string()))),
-        ("time_zone", text(&views, |view| Some(view.def.query.time_zone.clone()))),
-        ("definition", text(&views, |view| Some(view.def.query.sql.clone()))),
+        ("time_zone", text(&views, |view| Some(view.def.definition.query.time_zone.clone()))),
+        ("definition", text(&views, |view| Some(view.def.definition.query.sql.clone()))),
     ])
 }
 

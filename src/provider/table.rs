@@ -24,7 +24,8 @@ use crate::table::{PartScanExec, Projection, defaults, parts_matching, segment_h
 use crate::write::{ConflictUpdate, Destination, IngestExec, OnConflict, Operation};
 
 pub struct TableSource {
-    access: Access,
+    pub access: Access,
+    pub zone: String,
     pub def: Arc<TableDef>,
     schema: SchemaRef,
     defaults: Vec<Option<Expr>>,
@@ -35,11 +36,13 @@ impl TableSource {
     /// The table as a session in `state`'s zone sees it.
     pub fn new(access: Access, def: &Arc<TableDef>, state: &SessionState) -> crate::error::Result<Self> {
         Ok(Self {
-            access,
-            def: Arc::clone(def),
-            schema: def.schema_in(session_zone(state.config_options())),
             defaults: defaults(state, def)?,
+            ..Self::for_reading(access, def, session_zone(state.config_options()))
         })
+    }
+
+    pub(super) fn for_reading(access: Access, def: &Arc<TableDef>, zone: &str) -> Self {
+        Self { access, def: Arc::clone(def), schema: def.schema_in(zone), zone: zone.to_owned(), defaults: Vec::new() }
     }
 
     /// With each row's id as a last column.

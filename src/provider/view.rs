@@ -12,20 +12,20 @@ use datafusion::error::Result;
 use datafusion::logical_expr::dml::InsertOp;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{
-    Expr, LogicalPlan, LogicalPlanBuilder, Operator, TableProviderFilterPushDown, TableType,
+    Expr, LogicalPlan, LogicalPlanBuilder, Operator, TableProviderFilterPushDown, TableType, cast,
 };
 use datafusion::physical_expr::conjunction_opt;
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 
-use super::Access;
+use super::{Access, TableSource};
 use crate::catalog::ViewDef;
 use crate::error::refuse;
 use crate::exec::debug_as_name;
-use crate::storage::{Role, prune};
+use crate::storage::{Piece, Role, View, prune};
 use crate::table::segment_holding;
-use crate::view::{CompiledView, FinalAggregateExec, KeyFilter, RunReader, RunScanExec, Shape};
+use crate::view::{CompiledView, Demand, Edges, FinalAggregateExec, KeyFilter, RunReader, RunScanExec, Shape, passes};
 
 /// A view that DataFusion plans as part of the query that reads it.
 pub fn inlined(plan: LogicalPlan, sql: String) -> Result<Arc<dyn TableProvider>> {
@@ -40,28 +40,42 @@ pub struct ViewSource {
     def: Arc<ViewDef>,
     view: Arc<CompiledView>,
     shape: Shape,
+    /// Set if it must give the groups of the table's own rows, within these bounds.
+    demand: Option<Demand>,
 }
 debug_as_name!(ViewSource);
 
 impl ViewSource {
-    /// The view's groups, before anything that its query does with them.
+    pub fn new(access: Access, def: &Arc<ViewDef>, view: &Arc<CompiledView>, shape: &Shape) -> Self {
+        Self { access, def: Arc::clone(def), view: Arc::clone(view), shape: shape.clone(), demand: None }
+    }
+
+    /// The view's stored groups, before anything that its query does with them.
     pub fn groups(access: Access, def: &Arc<ViewDef>, view: &Arc<CompiledView>) -> Self {
-        Self { access, def: Arc::clone(def), view: Arc::clone(view), shape: view.groups.clone() }
+        Self::new(access, def, view, &view.groups)
+    }
+
+    pub fn standing_in_for_table(self, demand: Demand) -> Self {
+        Self { demand: Some(demand), ..self }
     }
 
     /// The view itself.
     pub fn into_view(self) -> crate::error::Result<Arc<dyn TableProvider>> {
-        let (view, sql) = (Arc::clone(&self.view), self.def.query.sql.clone());
+        let Self { access, def, view, .. } = self;
+        let source = |shape: &Shape| Arc::new(Self::new(access.clone(), &def, &view, shape)) as _;
+        let dimension = |name: &str| {
+            let table = &def.definition.dimensions.iter().find(|source| source.table.name == name)?.table;
+            Some(Arc::new(TableSource::for_reading(access.clone(), table, &def.definition.query.time_zone)) as _)
+        };
         Ok(match &view.direct {
-            Some(shape) => Arc::new(Self { shape: shape.clone(), ..self }),
+            Some(shape) => source(shape),
             // DataFusion inlines this plan, and pushes filters on keys through it to the groups.
-            None => inlined(view.read_plan(Arc::new(self))?, sql)?,
+            None => inlined(view.read_plan(source, dimension)?, def.definition.query.sql.clone())?,
         })
     }
 
     fn key_of(&self, column: &Column) -> Option<usize> {
-        Some(self.shape.sources[self.shape.schema.fields().find(&column.name)?.0])
-            .filter(|source| *source < self.view.layout.key_count)
+        self.shape.outputs[self.shape.schema.fields().find(&column.name)?.0].key()
     }
 
     fn key_filter(
@@ -73,10 +87,14 @@ impl ViewSource {
     ) -> Result<Option<KeyFilter>> {
         let compile = |filter: Expr| {
             let on_keys = filter.transform_up(|expr| {
-                let key = expr.try_as_col().and_then(|column| self.key_of(column));
-                Ok(key.map_or(Transformed::no(expr), |key| {
-                    Transformed::yes(Column::new_unqualified(keys.field(key).name()).into())
-                }))
+                let Some((column, key)) = expr.try_as_col().and_then(|column| Some((column, self.key_of(column)?)))
+                else {
+                    return Ok(Transformed::no(expr));
+                };
+                let (stored, seen) = (keys.field(key), self.shape.schema.field_with_name(&column.name)?.data_type());
+                // The query may see a time in another zone.
+                let value = Column::new_unqualified(stored.name()).into();
+                Ok(Transformed::yes(if stored.data_type() == seen { value } else { cast(value, seen.clone()) }))
             })?;
             session.create_physical_expr(on_keys.data, &DFSchema::try_from(Arc::clone(keys))?)
         };
@@ -102,7 +120,7 @@ impl TableProvider for ViewSource {
     }
 
     fn get_table_definition(&self) -> Option<&str> {
-        Some(&self.def.query.sql)
+        Some(&self.def.definition.query.sql)
     }
 
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
@@ -134,40 +152,58 @@ impl TableProvider for ViewSource {
         filters: &[Expr],
         _: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let (pin, layout) = (self.access.pin_for(session).await?, &self.view.layout);
-        let (stored, keys) = (pin.view(self.def.id)?, Arc::new(Schema::new(layout.keys().to_vec())));
+        let (pin, view, engine) = (self.access.pin_for(session).await?, &self.view, &self.access.shared.engine);
+        let stored = if self.demand.is_some() { pin.view(self.def.id).ok() } else { Some(pin.view(self.def.id)?) };
         let name_of = |at: usize| {
-            let key = self.view.distribution_keys.as_ref()?[at];
-            Some(self.shape.schema.field(self.shape.sources.iter().position(|source| *source == key)?).name())
+            let key = view.distribution_keys.as_ref()?[at];
+            Some(
+                self.shape.schema.field(self.shape.outputs.iter().position(|output| output.key() == Some(key))?).name(),
+            )
         };
-        let segment = segment_holding(&self.view.table, name_of, filters);
-        let runs =
-            stored.totals().filter(|run| segment.is_none_or(|segment| run.place.segment == segment)).cloned().collect();
-        let filter = self.key_filter(session, filters, &keys, stored.horizon)?;
+        let segment = segment_holding(&view.table, name_of, filters);
+        let may_match = |piece: &Arc<Piece>| segment.is_none_or(|segment| piece.place.segment == segment);
+        let runs = stored.into_iter().flat_map(View::totals).filter(|run| may_match(run)).cloned().collect();
+        let keys = Arc::new(Schema::new(view.layout.keys().to_vec()));
+        // Standing in for the table, it reads no group before the horizon, but makes them afresh.
+        let filter = self.key_filter(
+            session,
+            filters,
+            &keys,
+            stored.filter(|_| self.demand.is_none()).and_then(|stored| stored.horizon),
+        )?;
         let predicate = filter
             .as_ref()
             .and_then(|filter| PruningPredicateBuilder::new().with_file_schema(keys).build(Arc::clone(&filter.expr)));
-        let runs = prune(runs, predicate.as_deref()).await?;
+        let mut runs = prune(runs, predicate.as_deref()).await?;
 
-        let columns = projection.cloned().unwrap_or_else(|| (0..self.shape.sources.len()).collect());
-        let aggregate_of = |column: &usize| self.shape.sources[*column].checked_sub(layout.key_count);
+        let columns = projection.cloned().unwrap_or_else(|| (0..self.shape.outputs.len()).collect());
         // With no keys, the row count keeps the batches from having no columns. Revisions are marked in it.
-        let needs_count = layout.key_count == 0 || runs.iter().any(|run| run.role == Role::Revision);
-        let wanted =
-            columns.iter().filter_map(aggregate_of).chain(needs_count.then_some(0)).sorted().dedup().collect_vec();
-        let source = |column: &usize| {
-            aggregate_of(column).map_or(self.shape.sources[*column], |at| {
-                layout.key_count + wanted.partition_point(|other| *other < at)
-            })
-        };
-        let shape = Shape {
-            schema: Arc::new(self.shape.schema.project(&columns)?),
-            sources: columns.iter().map(source).collect(),
-        };
-        let memory = self.access.shared.engine.storage.files().memory().reserve("Runfold view scan");
-        let scan =
-            RunScanExec::new(Arc::clone(&pin), stored, runs, RunReader::selecting(layout, &wanted)?, filter, memory);
-        Ok(Arc::new(FinalAggregateExec::new(scan, shape, self.view.distribution_keys.is_none())))
+        let (shape, wanted) = self
+            .shape
+            .project(&columns, view.layout.key_count == 0 || runs.iter().any(|run| run.role == Role::Revision))?;
+        let (mut reader, mut edges) = (RunReader::selecting(&view.layout, &wanted)?, None);
+        if let Some(demand) = &self.demand {
+            let (table, now) = (
+                pin.table(self.def.table())?,
+                session.execution_props().query_execution_start_time.unwrap_or_else(chrono::Utc::now),
+            );
+            let coverage = view.coverage(stored, table, demand, now, &|| Arc::clone(session.config().options()))?;
+            let (covered, test) = coverage.covered(view, runs).await?;
+            (runs, reader) = (covered, reader.keeping(test));
+            let (mut parts, feed) = coverage.edges(view, table, view.feed.selecting(&wanted)?).await?;
+            parts.retain(may_match);
+            edges = (!parts.is_empty()).then(|| Edges {
+                parts,
+                dead: table.dead.clone(),
+                feed: Arc::new(feed.keeping(filter.as_ref().map(|filter| passes(Arc::clone(&filter.expr))))),
+                files: Arc::clone(engine.storage.files()),
+                threads: session.config().target_partitions(),
+                text: coverage.describe_edges(),
+            });
+        }
+        let memory = engine.storage.files().memory().reserve("Runfold view scan");
+        let scan = RunScanExec::new(Arc::clone(&pin), (&self.def.name, stored), runs, edges, reader, filter, memory);
+        Ok(Arc::new(FinalAggregateExec::new(scan, shape, view.distribution_keys.is_none())))
     }
 
     async fn insert_into(

@@ -163,7 +163,7 @@ impl Context {
 
     /// A condition on the view's own key columns, compiled for its runs.
     fn key_filter(&self, stored: &View, view: &CompiledView, filter: &ast::Expr) -> Result<Arc<dyn PhysicalExpr>> {
-        let (state, names) = (self.catalog.statement_state(), &stored.def.query.column_names);
+        let (state, names) = (self.catalog.statement_state(), &stored.def.definition.query.column_names);
         let named = |(key, field): (usize, &Arc<Field>)| match view
             .output_keys
             .iter()

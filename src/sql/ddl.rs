@@ -22,11 +22,15 @@ use crate::error::{Result, refuse};
 use crate::functions::session_zone;
 use crate::provider::TableSource;
 use crate::storage::{Edit, Relation, Snapshot};
-use crate::view::single_table;
 use crate::write::{self, Destination, IngestExec, OnConflict, Operation, Transaction};
 
 /// The tables that `names` has and the plan scans, each with the columns that the plan needs.
-fn sources_of(state: &SessionState, plan: &LogicalPlan, snapshot: &Snapshot, names: &[String]) -> Result<Vec<Source>> {
+pub(super) fn sources_of(
+    state: &SessionState,
+    plan: &LogicalPlan,
+    snapshot: &Snapshot,
+    names: &[String],
+) -> Result<Vec<Source>> {
     let tables = names.iter().filter_map(|name| snapshot.table(snapshot.named(name)?.id()).ok());
     let mut sources: BTreeMap<Id, Source> =
         tables.map(|table| (table.def.id, Source { table: Arc::clone(&table.def), reads: Vec::new() })).collect();
@@ -146,7 +150,7 @@ impl Context {
             .collect();
         let plan = dialect::analyze(&state, dialect::plan_named(&state, create.query, &create.columns).await?)?;
         if let Some(old) = replaced {
-            self.pin.view(old.id()).map_or(Ok(()), |old| old.check_no_history("replacing it"))?;
+            self.pin.check_replaceable(old.id())?;
             self.check_replacement(old, plan.schema().as_arrow()).await?;
         }
         let column_names = plan.schema().fields().iter().map(|field| field.name().clone()).collect();
@@ -154,17 +158,8 @@ impl Context {
             QueryText { sql: create.sql, column_names, time_zone: session_zone(state.config_options()).to_owned() };
         let replacing = replaced.map(Relation::id);
         if continuous {
-            let define = || {
-                let scanned = single_table(&plan)?;
-                match (&reads[..], reads.first().and_then(|name| self.pin.named(name))) {
-                    ([_], Some(Relation::Table(table))) => {
-                        self.engine().views.define(&name, &table.def, query, append_only)
-                    }
-                    (_, None) => refuse!("it reads {scanned}, which is not a stored table"),
-                    _ => refuse!("it reads another view; define it on the table itself"),
-                }
-            };
-            let (def, view) = define().map_err(|error| error.within(format!("{name} can't be a continuous view")))?;
+            let defined = self.define(&name, &state, &plan, query, (&references, &reads), append_only);
+            let (def, view) = defined.map_err(|error| error.within(format!("{name} can't be a continuous view")))?;
             let mut finishing = vec![Edit::PublishView { view: def.id, replacing }];
             finishing.extend(self.retaining(def.id, &view, kept_for)?);
             write::create_view(self.engine(), self.transaction(), def, finishing, self.timeout()).await?;

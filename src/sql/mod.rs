@@ -1,6 +1,7 @@
 //! Carrying out statements against one snapshot.
 
 mod alter;
+mod continuous;
 mod ddl;
 mod insert;
 mod maintain;

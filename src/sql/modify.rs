@@ -6,7 +6,9 @@
 use std::sync::Arc;
 
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{self, Expr as Planned, LogicalPlan, LogicalPlanBuilder, cast};
+use datafusion::logical_expr::{
+    self, Explain, Expr as Planned, LogicalPlan, LogicalPlanBuilder, PlanType, StringifiedPlan, cast,
+};
 use datafusion::sql::parser::Statement as DataFusionStatement;
 use datafusion::sql::sqlparser::ast::{
     self, Assignment, AssignmentTarget, Expr, FromTable, Ident, ObjectName, SelectItem, SetExpr, TableAlias,
@@ -18,11 +20,11 @@ use super::insert::{prepare_value, round_into_integers};
 use super::planner::Write;
 use super::{Context, relation_name};
 use crate::catalog::TableDef;
-use crate::dialect;
 use crate::error::{Error, Result, refuse};
 use crate::functions::session_zone;
 use crate::provider::TARGET;
 use crate::write::{Destination, Operation};
+use crate::{dialect, rewrite};
 
 /// The statement under any `EXPLAIN` or `PREPARE`.
 pub(super) fn innermost(statement: &mut ast::Statement) -> &mut ast::Statement {
@@ -157,10 +159,17 @@ impl Context {
             _ => None,
         };
         let plan = dialect::plan(state, statement).await?;
-        match write {
-            Some((destination, operation)) => raise(plan, |rows| writing(state, rows, destination, operation)),
-            None => Ok(plan),
+        let mut plan = match write {
+            Some((destination, operation)) => raise(plan, |rows| writing(state, rows, destination, operation))?,
+            None => plan,
+        };
+        if let LogicalPlan::Explain(explain @ Explain { verbose: true, .. }) = &mut plan {
+            let notes =
+                rewrite::explain(&dialect::analyze(state, LogicalPlan::clone(&explain.plan))?, state.config_options())?;
+            let kind = PlanType::AnalyzedLogicalPlan { analyzer_name: "choosing among views".into() };
+            explain.stringified_plans.extend((!notes.is_empty()).then(|| StringifiedPlan::new(kind, notes.join("\n"))));
         }
+        Ok(plan)
     }
 
     /// Turns a statement that needs it into one that DataFusion can plan, and says what is left to do.

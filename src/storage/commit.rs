@@ -151,8 +151,21 @@ impl Storage {
                 .into_iter()
                 .find_map(|snapshot| snapshot.relation(id).ok().filter(|relation| snapshot.is_published(relation)))
         };
-        let (tables, views): (Vec<_>, Vec<_>) =
-            changed.filter_map(published).partition(|relation| matches!(relation, super::Relation::Table(_)));
+        let changed = changed.collect_vec();
+        let joins_one = |view: &&super::View| {
+            view.def.definition.dimensions.iter().any(|source| changed.contains(&source.table.id))
+        };
+        let joining = after
+            .published()
+            .filter_map(|relation| after.view(relation.id()).ok())
+            .filter(joins_one)
+            .map(|view| view.def.id);
+        let (tables, views): (Vec<_>, Vec<_>) = changed
+            .iter()
+            .copied()
+            .chain(joining)
+            .filter_map(published)
+            .partition(|relation| matches!(relation, super::Relation::Table(_)));
         let names = |relations: Vec<&super::Relation>| {
             relations.into_iter().map(|relation| relation.name().to_owned()).sorted().dedup().collect()
         };

@@ -30,7 +30,7 @@ pub use self::commit::{Commit, Tail};
 pub use self::file::{Block, Files, PieceWriter, ValueRanges, check_storable, prune, prune_to_ranges, read_row_group};
 pub use self::folder::{DiskCall, DiskHook};
 pub use self::open::Options;
-pub use self::piece::{Body, Piece, Pieces, Place, Role, by_place, row_ids};
+pub use self::piece::{Body, Piece, Pieces, Place, Role, by_place, in_segment, row_ids};
 pub use self::row_set::{DeadRows, RowSet};
 pub use self::snapshot::{Clock, Relation, Snapshot, Stamp, Table, View};
 pub use self::store::{Store, remote_store};

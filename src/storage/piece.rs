@@ -22,6 +22,10 @@ pub fn by_place<'a>(pieces: impl IntoIterator<Item = &'a Arc<Piece>>) -> Vec<Pie
     sorted.chunk_by(|left, right| left.place == right.place).map(<[_]>::to_vec).collect()
 }
 
+pub fn in_segment<'a>(pieces: impl IntoIterator<Item = &'a Arc<Piece>>, segment: u16) -> Pieces {
+    pieces.into_iter().filter(|piece| piece.place.segment == segment).cloned().collect()
+}
+
 /// Only pieces of one place are ever merged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Place {

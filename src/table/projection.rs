@@ -7,8 +7,8 @@ use arrow::compute::take;
 use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use itertools::Itertools;
 
-use crate::arrays::{batch_of, retype};
-use crate::catalog::{ColumnId, TableDef, position_by_id};
+use crate::arrays::{batch_of, nullable, retype};
+use crate::catalog::{ColumnId, ROW_ID, TableDef, position_by_id};
 use crate::error::Result;
 
 #[derive(Clone)]
@@ -35,6 +35,18 @@ impl Projection {
         let whole = table.part_schema();
         let positions = columns.iter().filter_map(|column| position_by_id(&whole, *column)).collect_vec();
         Ok(Self::new(table, columns.iter().copied(), Arc::new(whole.project(&positions)?)))
+    }
+
+    /// The same columns, of which only those at `positions` are read. The rest are NULL.
+    pub fn reading_only(&self, positions: &[usize]) -> Self {
+        const NO_COLUMN: ColumnId = ROW_ID - 1;
+        let column = |(at, column): (usize, &(ColumnId, Option<ArrayRef>))| {
+            if positions.contains(&at) { column.clone() } else { (NO_COLUMN, None) }
+        };
+        Self {
+            schema: Arc::new(nullable(&self.schema)),
+            columns: self.columns.iter().enumerate().map(column).collect(),
+        }
     }
 
     pub fn columns(&self) -> impl Iterator<Item = ColumnId> {

@@ -2,30 +2,30 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt64Array};
-use arrow::compute::{cast, filter_record_batch, take_record_batch};
-use arrow::datatypes::{DataType, Schema};
+use arrow::array::{RecordBatch, UInt64Array};
+use arrow::compute::{filter_record_batch, take_record_batch};
+use arrow::datatypes::Schema;
 use datafusion::logical_expr::EmitTo;
-use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
-use super::{CompiledView, keys};
-use crate::arrays::{KeySet, canonical_floats};
+use super::feed::{condition, evaluate};
+use super::{Feed, keys};
+use crate::arrays::{batch_of, canonical_floats};
 use crate::error::Result;
 use crate::functions::aggregate::{Aggregator, Rows};
 
-/// What is done with the rows.
-#[derive(Clone, Default)]
+/// What the rows' states are for.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Intake {
-    #[default]
+    /// The view's totals.
     Add,
-    /// Only the rows of these groups are added.
-    AddOnly(Arc<KeySet>),
-    /// They are added to the view's history.
+    /// The view's history.
     Expire,
-    /// They are leaving the table. The runs are for [`super::Layout::revise`], and are never stored in the view.
+    /// [`super::Layout::revise`], since the rows are leaving the table. They are never stored in the view.
     Retract,
+    /// One statement's own use.
+    Read,
 }
 
 pub struct Aggregation {
@@ -36,39 +36,34 @@ pub struct Aggregation {
     row_groups: Vec<usize>,
 }
 
-fn evaluate(expr: &Arc<dyn PhysicalExpr>, batch: &RecordBatch) -> Result<ArrayRef> {
-    Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)
-}
-
-fn condition(expr: &Arc<dyn PhysicalExpr>, batch: &RecordBatch) -> Result<ArrayRef> {
-    Ok(cast(&evaluate(expr, batch)?, &DataType::Boolean)?)
-}
-
 impl Aggregation {
-    pub fn new(view: &CompiledView) -> Result<Self> {
-        let keys = view.layout.keys();
+    pub fn new(feed: &Feed) -> Result<Self> {
+        let keys = feed.layout.keys();
         let groups = (!keys.is_empty())
             .then(|| new_group_values(Schema::new(keys.to_vec()).into(), &GroupOrdering::None))
             .transpose()?;
         let aggregators =
-            view.layout.aggregates.iter().map(|aggregate| (aggregate.factory)()).collect::<Result<_, _>>()?;
+            feed.layout.aggregates.iter().map(|aggregate| (aggregate.factory)()).collect::<Result<_, _>>()?;
         Ok(Self { groups, aggregators, group_count: 0, row_groups: Vec::new() })
     }
 
     /// Adds a batch of the view's input columns.
-    pub fn push(&mut self, view: &CompiledView, mut batch: RecordBatch, intake: &Intake) -> Result<()> {
+    pub fn push(&mut self, feed: &Feed, mut batch: RecordBatch, intake: Intake) -> Result<()> {
         let keys_of = |batch: &RecordBatch| {
-            view.keys.iter().map(|key| Ok(canonical_floats(&evaluate(key, batch)?)?)).collect::<Result<Vec<_>>>()
+            feed.keys.iter().map(|key| Ok(canonical_floats(&evaluate(key, batch)?)?)).collect::<Result<Vec<_>>>()
         };
-        for filter in &view.filters {
+        let mut keep = |test: &dyn Fn(&RecordBatch) -> Result<_>| -> Result<()> {
             if batch.num_rows() > 0 {
-                batch = filter_record_batch(&batch, condition(filter, &batch)?.as_boolean())?;
+                batch = filter_record_batch(&batch, &test(&batch)?)?;
             }
-        }
-        if let Intake::AddOnly(wanted) = intake
-            && batch.num_rows() > 0
-        {
-            batch = filter_record_batch(&batch, &wanted.contains(&keys_of(&batch)?, batch.num_rows())?)?;
+            Ok(())
+        };
+        feed.row_test.iter().try_for_each(|test| keep(test.as_ref()))?;
+        feed.filters.iter().try_for_each(|filter| keep(&|batch| condition(filter, batch)))?;
+        for test in &feed.key_tests {
+            keep(&|batch| {
+                test(&batch_of(&Arc::new(Schema::new(feed.layout.keys().to_vec())), keys_of(batch)?, batch.num_rows())?)
+            })?;
         }
         if batch.num_rows() == 0 {
             return Ok(());
@@ -81,16 +76,16 @@ impl Aggregation {
             None => Rows::ungrouped(batch.num_rows()),
         };
         self.group_count = self.groups.as_ref().map_or(1, |groups| groups.len());
-        for (aggregator, inputs) in self.aggregators.iter_mut().zip(&view.inputs) {
+        for (aggregator, inputs) in self.aggregators.iter_mut().zip(&feed.aggregates) {
             let arguments =
                 inputs.arguments.iter().map(|argument| evaluate(argument, &batch)).collect::<Result<Vec<_>>>()?;
             let filter = inputs.filter.as_ref().map(|filter| condition(filter, &batch)).transpose()?;
             aggregator.resize(self.group_count);
-            let rows = rows.passing(filter.as_ref().map(AsArray::as_boolean));
-            if matches!(intake, Intake::Retract) {
-                aggregator.retract(&arguments, &rows)?
-            } else {
-                aggregator.update(&arguments, &rows)?
+            let rows = rows.passing(filter.as_ref());
+            match intake {
+                _ if inputs.are_states => aggregator.merge(&arguments, &rows)?,
+                Intake::Retract => aggregator.retract(&arguments, &rows)?,
+                _ => aggregator.update(&arguments, &rows)?,
             }
         }
         Ok(())
@@ -102,14 +97,14 @@ impl Aggregation {
     }
 
     /// `None` if no row passed the view's filter.
-    pub fn into_run(self, view: &CompiledView) -> Result<Option<RecordBatch>> {
+    pub fn into_run(self, feed: &Feed) -> Result<Option<RecordBatch>> {
         if self.group_count == 0 {
             return Ok(None);
         }
         let mut columns = self.groups.map(|mut groups| groups.emit(EmitTo::All)).transpose()?.unwrap_or_default();
         let mut order = Vec::new();
         if self.group_count > 1 {
-            let encoded = keys::converter(view.layout.keys())?.convert_columns(&columns)?;
+            let encoded = keys::converter(feed.layout.keys())?.convert_columns(&columns)?;
             order.extend(
                 keys::sorted(&encoded.iter().map(|key| key.data()).collect::<Vec<_>>()).map(|(group, _)| group as u64),
             );
@@ -117,7 +112,7 @@ impl Aggregation {
         for mut aggregator in self.aggregators {
             columns.extend(aggregator.state()?);
         }
-        let run = RecordBatch::try_new(Arc::clone(&view.layout.schema), columns)?;
+        let run = RecordBatch::try_new(Arc::clone(&feed.layout.schema), columns)?;
         Ok(Some(if order.is_sorted() { run } else { take_record_batch(&run, &UInt64Array::from(order))? }))
     }
 }

@@ -8,7 +8,7 @@ use arrow::array::RecordBatch;
 use datafusion::execution::memory_pool::MemoryReservation;
 
 use super::aggregation::{Aggregation, Intake};
-use super::{CompiledView, RunReader};
+use super::{Feed, RunReader};
 use crate::arrays::{batch_bytes, compact_batch};
 use crate::error::{Error, ErrorKind, Result};
 use crate::storage::{Files, Piece, PieceWriter, Pieces, Place, Role, by_place};
@@ -20,7 +20,7 @@ pub struct RunBuilder {
     files: Arc<Files>,
     spills: usize,
     merged: Pieces,
-    view: Arc<CompiledView>,
+    feed: Arc<Feed>,
     intake: Intake,
     segments: BTreeMap<u16, Aggregation>,
     /// The sum of the segments' sizes.
@@ -32,9 +32,9 @@ pub struct RunBuilder {
 
 impl RunBuilder {
     /// `builders` is how many share the statement's budget.
-    pub fn new(files: &Arc<Files>, view: Arc<CompiledView>, intake: Intake, builders: usize) -> Self {
+    pub fn new(files: &Arc<Files>, feed: Arc<Feed>, intake: Intake, builders: usize) -> Self {
         Self {
-            writer: PieceWriter::new(files, Role::Run, &view.layout.schema),
+            writer: PieceWriter::new(files, Role::Run, &feed.layout.schema),
             budget: files.memory().aggregation_bytes() / builders.max(1),
             memory: files.memory().reserve("Runfold partial aggregates"),
             segments: BTreeMap::new(),
@@ -42,27 +42,27 @@ impl RunBuilder {
             files: Arc::clone(files),
             spills: 0,
             merged: Vec::new(),
-            view,
+            feed,
             intake,
         }
     }
 
-    fn blame(view: &CompiledView, error: Error) -> Error {
-        error.within(format!("view {}", view.name))
+    fn blame(feed: &Feed, error: Error) -> Error {
+        error.within(format!("view {}", feed.name))
     }
 
     /// Adds rows that have a part's columns.
     pub async fn push_rows(&mut self, segment: u16, rows: &RecordBatch) -> Result<()> {
-        self.push_input(segment, self.view.input.apply(rows)?).await
+        self.push_input(segment, self.feed.input.apply(rows)?).await
     }
 
     /// Adds rows that have just the view's input columns.
     pub async fn push_input(&mut self, segment: u16, input: RecordBatch) -> Result<()> {
         let (before, aggregation) = match self.segments.entry(segment) {
             Entry::Occupied(entry) => (entry.get().size(), entry.into_mut()),
-            Entry::Vacant(entry) => (0, entry.insert(Aggregation::new(&self.view)?)),
+            Entry::Vacant(entry) => (0, entry.insert(Aggregation::new(&self.feed)?)),
         };
-        aggregation.push(&self.view, input, &self.intake).map_err(|error| Self::blame(&self.view, error))?;
+        aggregation.push(&self.feed, input, self.intake).map_err(|error| Self::blame(&self.feed, error))?;
         self.held = self.held + aggregation.size() - before;
         // Sorting the groups into a run takes about as much again.
         if 2 * self.held > self.budget || self.memory.try_resize(2 * self.held).is_err() {
@@ -76,7 +76,7 @@ impl RunBuilder {
     }
 
     async fn take_written(&mut self) -> Result<Pieces> {
-        std::mem::replace(&mut self.writer, PieceWriter::new(&self.files, Role::Run, &self.view.layout.schema))
+        std::mem::replace(&mut self.writer, PieceWriter::new(&self.files, Role::Run, &self.feed.layout.schema))
             .finish()
             .await
     }
@@ -88,7 +88,7 @@ impl RunBuilder {
                 self.writer
                     .write_piece(
                         runs[0].place,
-                        RunReader::whole(&self.view.layout).merge(&runs, Role::Run, self.memory.new_empty())?,
+                        RunReader::whole(&self.feed.layout).merge(&runs, Role::Run, self.memory.new_empty())?,
                     )
                     .await?;
             }
@@ -108,11 +108,10 @@ impl RunBuilder {
     async fn flush(&mut self, mut log_bytes: usize) -> Result<Pieces> {
         let mut in_memory = Vec::new();
         while let Some((segment, aggregation)) = self.segments.pop_first() {
-            let Some(run) = aggregation.into_run(&self.view).map_err(|error| Self::blame(&self.view, error))? else {
+            let Some(run) = aggregation.into_run(&self.feed).map_err(|error| Self::blame(&self.feed, error))? else {
                 continue;
             };
-            let place =
-                if matches!(self.intake, Intake::Expire) { Place::history(segment) } else { Place::totals(segment) };
+            let place = if self.intake == Intake::Expire { Place::history(segment) } else { Place::totals(segment) };
             if batch_bytes(&run) < log_bytes {
                 log_bytes -= batch_bytes(&run);
                 in_memory.push(Piece::in_memory(place, Role::Run, compact_batch(&run)?));

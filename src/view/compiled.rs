@@ -3,197 +3,257 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use datafusion::catalog::empty::EmptyTable;
 use datafusion::catalog::{
     CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList, MemorySchemaProvider,
-    SchemaProvider, TableProvider,
+    SchemaProvider,
 };
-use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::common::{DFSchema, TableReference};
-use datafusion::datasource::provider_as_source;
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::functions_aggregate::all_default_aggregate_functions;
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
-use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder, lit};
-use datafusion::physical_expr::PhysicalExpr;
-use datafusion::physical_expr::aggregate::LoweredAggregateBuilder;
+use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, lit};
+use datafusion::physical_expr::expressions::Column;
 use futures::FutureExt;
+use itertools::Itertools;
 
-use super::key_sources::KeySource;
+use super::compose::compose;
+use super::feed::{AggregateInputs, Physical};
 use super::merge::{Layout, StateColumns};
-use super::split;
-use crate::catalog::{ColumnId, QueryText, TableDef};
+use super::shape::{Output, Shape};
+use super::{Feed, definition};
+use crate::catalog::{ColumnId, Definition, TableDef};
 use crate::dialect::{self, CATALOG, SCHEMA};
 use crate::error::{Error, Result, refuse};
-use crate::functions::aggregate;
+use crate::functions::aggregate::{self, Factory};
+use crate::rollup::{Bucket, Call, Derived, Normalizer, Rollup, Star, Step, Stored, compile_call};
 use crate::table::Projection;
-
-type Physical = Arc<dyn PhysicalExpr>;
 
 pub struct CompiledView {
     pub name: String,
     /// As it was when the view was defined.
     pub table: Arc<TableDef>,
-    /// The table's columns that the expressions read, in the view's zone.
+    /// The table's columns that it reads, in its zone.
     pub input: Projection,
-    pub(super) filters: Vec<Physical>,
-    pub(super) keys: Vec<Physical>,
-    /// What each key is of the table's columns.
-    pub(super) key_sources: Vec<KeySource>,
-    /// One for each of the layout's aggregates.
-    pub(super) inputs: Vec<AggregateInputs>,
     pub layout: Layout,
+    pub stored: Stored,
+    pub feed: Arc<Feed>,
+    /// For a view on a view, what turns that one's states into this one's.
+    pub from_inner: Option<Arc<Feed>>,
     /// Which key each distribution column is, if all are keys. No group then spans two segments.
     pub distribution_keys: Option<Vec<usize>>,
-    /// The lowest aggregate's output.
+    /// The stored keys, and the result of each of `ingest`'s aggregates.
     pub groups: Shape,
     /// The view's own output, if it only picks and renames from `groups`.
     pub direct: Option<Shape>,
     /// Which key each of the view's own columns is.
     pub output_keys: Vec<Option<usize>>,
-    grouping: Aggregate,
-    plan: LogicalPlan,
-}
-
-pub(super) struct AggregateInputs {
-    pub arguments: Vec<Physical>,
-    pub filter: Option<Physical>,
-}
-
-/// Columns that come straight from runs.
-#[derive(Clone)]
-pub struct Shape {
-    pub schema: SchemaRef,
-    /// For each column, a position among the keys followed by the layout's aggregates.
-    pub sources: Vec<usize>,
+    /// The view's own columns, of its table's and of aggregates, if its rows are simply its groups.
+    pub(super) columns: Option<Vec<Option<Expr>>>,
+    /// For a view that joins, how its states are joined and merged when it is read.
+    pub(super) joining: Option<(Rollup, Shape, Vec<Option<Factory>>)>,
+    pub(super) ingest: Star,
+    /// Each of `grouping`'s aggregates, as an expression of `ingest`'s.
+    pub(super) results: Vec<Expr>,
+    pub(super) grouping: Aggregate,
+    pub(super) plan: LogicalPlan,
 }
 
 impl CompiledView {
-    pub(super) fn compile(state: &SessionState, name: &str, table: &Arc<TableDef>, query: &QueryText) -> Result<Self> {
-        let mut state = dialect::in_zone(state, &query.time_zone)?;
-        let in_zone = table.schema_in(&query.time_zone);
-        state.register_catalog_list(catalog_of(&table.name, Arc::clone(&in_zone))?);
-        let plan = dialect::replan(&state, query)
+    pub(super) fn compile(state: &SessionState, name: &str, definition: &Definition) -> Result<Self> {
+        let (table, zone) = (&definition.source.table, &definition.query.time_zone);
+        let inner =
+            definition.inner.as_ref().map(|inner| Self::compile(state, &inner.name, &inner.definition)).transpose()?;
+        let (mut state, columns) = (dialect::in_zone(state, zone)?, table.schema_in(zone));
+        let fact =
+            inner.as_ref().map_or((table.name.as_str(), Arc::clone(&columns)), |inner| (&inner.name, inner.schema()));
+        let dimensions =
+            definition.dimensions.iter().map(|source| (source.table.name.as_str(), source.table.schema_in(zone)));
+        state.register_catalog_list(catalog_of(dimensions.chain([fact.clone()]))?);
+        let plan = dialect::replan(&state, &definition.query)
             .now_or_never()
             .ok_or_else(|| Error::internal("planning a view had to wait"))??;
         let plan = dialect::analyze(&state, plan)?;
-        let grouping = split::lowest_grouping(&plan)?;
-        let below = split::below(&grouping)?;
 
-        let used: HashSet<&str> = below
-            .filters
-            .iter()
-            .chain(&below.keys)
-            .chain(&below.aggregates)
-            .flat_map(Expr::column_refs)
-            .map(|column| column.name.as_str())
-            .collect();
-        let positions: Vec<usize> =
-            (0..table.columns.len()).filter(|at| used.contains(in_zone.field(*at).name().as_str())).collect();
-        let input_schema = Arc::new(in_zone.project(&positions)?);
-        let input = Arc::new(DFSchema::try_from(Arc::clone(&input_schema))?);
-        let physical =
-            |expr: &Expr| Ok(state.create_physical_expr(dialect::simplify(&state, expr.clone(), &input)?, &input)?);
-        let keys = below.keys.iter().map(physical).collect::<Result<Vec<_>>>()?;
+        let (grouping, normalizer) =
+            (definition::lowest_grouping(&plan)?, Normalizer::new(state.config_options(), &columns));
+        let (star, _) = definition::star_of(&grouping, Some(fact.0))?;
+        let written = &grouping.schema.fields()[star.keys.len()..];
+        let (star, results) = match &inner {
+            Some(inner) => compose(Normalizer::new(state.config_options(), &fact.1).star(star)?, written, inner)?,
+            None => (star.clone(), star.aggregates),
+        };
+        let (star, results): (_, Vec<Expr>) =
+            (normalizer.star(star)?, results.into_iter().map(|result| normalizer.expr(result)).try_collect()?);
+        let ingest = definition::ingest_part(&star, &table.name)?;
 
-        let labels = grouping.schema.fields()[keys.len()..].iter().map(|field| field.name().as_str());
-        let (layout, inputs, sources) = lay_out(&state, &input, &keys, below.aggregates.iter().zip(labels))?;
-        let group_field = |(at, field): (usize, &Arc<Field>)| {
-            Field::new(format!("group{at}"), field.data_type().clone(), field.is_nullable() || at < keys.len())
+        let used: HashSet<&str> =
+            ingest.expressions().flat_map(Expr::column_refs).map(|column| column.name.as_str()).collect();
+        let positions =
+            (0..table.columns.len()).filter(|at| used.contains(columns.field(*at).name().as_str())).collect_vec();
+        let input = Projection::new(
+            table,
+            positions.iter().map(|at| table.columns[*at].id),
+            Arc::new(columns.project(&positions)?),
+        );
+        let compiler = Compiler { state: &state, input: Arc::new(DFSchema::try_from(Arc::clone(&input.schema))?) };
+        let field_of = |call: &Expr| {
+            let field = call.to_field(compiler.input.as_ref())?.1;
+            let label = results.iter().position(|result| result == call).map_or(field.name(), |at| written[at].name());
+            Ok(Arc::new(field.as_ref().clone().with_name(label)))
         };
-        let groups = Shape {
-            schema: Arc::new(Schema::new(
-                grouping.schema.fields().iter().enumerate().map(group_field).collect::<Vec<_>>(),
-            )),
-            sources,
-        };
-        let key_of = |column: &ColumnId| {
-            let name = in_zone.field(table.position(*column)?).name();
-            below.keys.iter().position(|key| key.try_as_col().is_some_and(|key| key.name == *name))
-        };
-        let key_source =
-            |key: &Expr| Ok(KeySource::of(&dialect::simplify(&state, key.clone(), &input)?, &input_schema));
-        Ok(Self {
-            key_sources: below.keys.iter().map(key_source).collect::<Result<_>>()?,
-            output_keys: output_sources(&plan, true)
-                .unwrap_or_default()
-                .into_iter()
-                .map(|at| at.filter(|at| *at < keys.len()))
+        let fields: Vec<FieldRef> = ingest.aggregates.iter().map(field_of).collect::<Result<_>>()?;
+        let (feed, calls, groups) = compiler.feed(name, &input, &ingest, &fields)?;
+        let stored = Stored {
+            input: Arc::clone(&input.schema),
+            zone: zone.clone(),
+            filters: ingest.conditions().cloned().collect(),
+            key_types: groups.schema.fields()[..ingest.keys.len()]
+                .iter()
+                .map(|field| field.data_type().clone())
                 .collect(),
+            buckets: ingest.keys.iter().map(|key| Bucket::of(key, &input.schema)).collect(),
+            keys: ingest.keys.clone(),
+            aggregates: calls
+                .iter()
+                .filter_map(|call| if let Expr::AggregateFunction(call) = call { Some(Call::of(call)) } else { None })
+                .collect(),
+        };
+        let joining = star.has_joins().then(|| {
+            let rollup = stored.roll_up(&star, &columns, zone).map_err(Error::invalid)?;
+            Shape::of_rollup(&rollup, &fields, &columns).map(|(shape, factories)| (rollup, shape, factories))
+        });
+        let from_inner = inner.map(|inner| inner.feeding(&state, &feed, &Star { aggregates: calls, ..ingest.clone() }));
+
+        let (outputs, has_each_group) = definition::outputs(&plan, &[&star.keys[..], &results].concat())?;
+        let key_of = |column: &ColumnId| {
+            let name = columns.field(table.position(*column)?).name();
+            ingest.keys.iter().position(|key| key.try_as_col().is_some_and(|key| key.name == *name))
+        };
+        let is_direct = !star.has_joins() && definition::only_projects(&plan);
+        Ok(Self {
             name: name.to_owned(),
             table: Arc::clone(table),
-            input: Projection::new(table, positions.iter().map(|at| table.columns[*at].id), Arc::clone(&input_schema)),
-            filters: below.filters.iter().map(physical).collect::<Result<_>>()?,
-            layout,
-            keys,
-            inputs,
+            input,
+            layout: feed.layout.clone(),
+            stored,
+            feed: Arc::new(feed),
+            from_inner: from_inner.transpose()?.map(Arc::new),
             distribution_keys: table.distributed_by.iter().map(key_of).collect(),
-            direct: direct_shape(&plan, &groups),
+            direct: is_direct.then(|| direct_shape(&plan, &outputs, &ingest, &groups)).flatten(),
+            output_keys: outputs
+                .iter()
+                .map(|output| ingest.keys.iter().position(|key| Some(key) == output.as_ref()))
+                .collect(),
+            columns: (has_each_group && !star.has_joins()).then_some(outputs),
+            joining: joining.transpose()?,
             groups,
+            ingest,
+            results,
             grouping,
             plan,
         })
     }
 
-    /// The view's query, reading its groups from a provider shaped like [`Self::groups`].
-    pub fn read_plan(&self, groups: Arc<dyn TableProvider>) -> Result<LogicalPlan> {
-        let stored =
-            LogicalPlanBuilder::scan(TableReference::bare(self.name.as_str()), provider_as_source(groups), None)?;
-        let renamed = stored
-            .schema()
-            .columns()
-            .into_iter()
-            .zip(self.grouping.schema.iter())
-            .map(|(column, (table, field))| Expr::Column(column).alias_qualified(table.cloned(), field.name()));
-        let stored = stored.project(renamed)?.build()?;
-        let replaced = self.plan.clone().transform_down(|node| {
-            Ok(if split::is_lowest_grouping(&node) {
-                Transformed::new(stored.clone(), true, TreeNodeRecursion::Jump)
-            } else {
-                Transformed::no(node)
-            })
-        })?;
-        Ok(replaced.data.transform_up(|node| node.recompute_schema().map(Transformed::yes))?.data)
+    /// The view's own columns.
+    pub(super) fn schema(&self) -> SchemaRef {
+        Arc::clone(self.plan.schema().inner())
     }
 
-    /// The groups computed afresh from a provider of the table in the view's zone.
-    pub fn recompute_plan(&self, table: Arc<dyn TableProvider>) -> Result<LogicalPlan> {
-        let swap_source = |mut node: LogicalPlan| {
-            if let LogicalPlan::TableScan(scan) = &mut node {
-                scan.source = provider_as_source(Arc::clone(&table));
+    /// The feed that makes `outer`'s states from this view's. `ingest` has all of its stored aggregates.
+    fn feeding(&self, state: &SessionState, outer: &Feed, ingest: &Star) -> Result<Feed> {
+        let rollup = self.stored.roll_up(ingest, &self.table.schema_in(&self.stored.zone), &self.stored.zone);
+        let rollup = rollup.map_err(|why| {
+            Error::invalid(format!("{}: {why}; define this view on {} instead", self.name, self.table.name))
+        })?;
+        let compiler = Compiler { state, input: Arc::new(DFSchema::try_from(Arc::clone(&self.layout.schema))?) };
+        let inputs = |derived: &Derived| match derived {
+            Derived::OfKeys(call) => compiler.aggregate(call, "an aggregate of keys").map(|(inputs, _)| inputs),
+            Derived::Merge { stored, columns, filter, .. } => {
+                let all = self.layout.aggregates[*stored].columns.clone();
+                let column = |at: usize| Arc::new(Column::new(self.layout.schema.field(at).name(), at)) as Physical;
+                let arguments = columns
+                    .clone()
+                    .map_or(all.clone(), |some| all.start + some.start..all.start + some.end)
+                    .map(column)
+                    .collect();
+                Ok(AggregateInputs {
+                    arguments,
+                    filter: filter.as_ref().map(|filter| compiler.expr(filter)).transpose()?,
+                    are_states: true,
+                })
             }
-            Ok(Transformed::yes(node))
         };
-        Ok(LogicalPlan::Aggregate(self.grouping.clone()).transform_up(swap_source)?.data)
+        let filters = rollup
+            .steps
+            .iter()
+            .filter_map(|step| if let Step::Filter(filter) = step { Some(compiler.expr(filter)) } else { None });
+        Ok(Feed {
+            filters: filters.try_collect()?,
+            keys: rollup.keys.iter().map(|key| compiler.expr(key)).try_collect()?,
+            aggregates: rollup.aggregates.iter().map(inputs).try_collect()?,
+            ..outer.clone()
+        })
     }
 }
 
-/// A catalog of one empty table, so that a definition can name nothing else.
-fn catalog_of(table: &str, columns: SchemaRef) -> Result<Arc<dyn CatalogProviderList>> {
+/// A catalog of empty tables, so that a definition can name nothing else.
+fn catalog_of<'a>(tables: impl Iterator<Item = (&'a str, SchemaRef)>) -> Result<Arc<dyn CatalogProviderList>> {
     let (schema, catalog, list) =
         (MemorySchemaProvider::new(), MemoryCatalogProvider::new(), MemoryCatalogProviderList::new());
-    schema.register_table(table.to_owned(), Arc::new(EmptyTable::new(columns)))?;
+    for (name, columns) in tables.unique_by(|(name, _)| *name) {
+        schema.register_table(name.to_owned(), Arc::new(EmptyTable::new(columns)))?;
+    }
     catalog.register_schema(SCHEMA, Arc::new(schema))?;
     list.register_catalog(CATALOG.to_owned(), Arc::new(catalog));
     Ok(Arc::new(list))
 }
 
-/// The runs' layout, what feeds each of its aggregates, and the source of each key and call.
-fn lay_out<'a>(
-    state: &SessionState,
-    input: &Arc<DFSchema>,
-    keys: &[Physical],
-    calls: impl Iterator<Item = (&'a Expr, &'a str)>,
-) -> Result<(Layout, Vec<AggregateInputs>, Vec<usize>)> {
-    let key_field =
-        |(at, key): (usize, &Physical)| Ok(Field::new(format!("key{at}"), key.data_type(input.as_arrow())?, true));
-    let mut fields = keys.iter().enumerate().map(key_field).collect::<Result<Vec<_>>>()?;
-    let (mut stored, mut inputs, mut aggregates) = (Vec::new(), Vec::new(), Vec::new());
-    let mut store = |call: &Expr, label: &str| -> Result<usize> {
-        if !stored.contains(call) {
-            let ((feed, factory), first) = (compile_aggregate(state, call, label, input)?, fields.len());
+struct Compiler<'a> {
+    state: &'a SessionState,
+    input: Arc<DFSchema>,
+}
+
+impl Compiler<'_> {
+    fn expr(&self, expr: &Expr) -> Result<Physical> {
+        Ok(self.state.create_physical_expr(dialect::simplify(self.state, expr.clone(), &self.input)?, &self.input)?)
+    }
+
+    fn aggregate(&self, call: &Expr, label: &str) -> Result<(AggregateInputs, Factory)> {
+        let Expr::AggregateFunction(function) = call else {
+            return Err(Error::internal(format!("{call} is not an aggregate")));
+        };
+        check_mergeable(function)?;
+        // Only the arguments are simplified: a function may simplify itself into others with other states.
+        let call = call
+            .clone()
+            .map_children(|child| dialect::simplify(self.state, child, &self.input).map(Transformed::yes))?
+            .data;
+        let (factory, arguments, filter) = compile_call(&call, label, &self.input, self.state.execution_props())?;
+        Ok((AggregateInputs { arguments, filter, are_states: false }, factory))
+    }
+
+    /// The feed for `ingest`, whose aggregates have the fields `results`; the calls whose states it makes; and its groups.
+    fn feed(
+        &self,
+        name: &str,
+        input: &Projection,
+        ingest: &Star,
+        results: &[FieldRef],
+    ) -> Result<(Feed, Vec<Expr>, Shape)> {
+        let keys: Vec<Physical> = ingest.keys.iter().map(|key| self.expr(key)).try_collect()?;
+        let key_field =
+            |(at, key): (usize, &Physical)| Ok(Field::new(format!("key{at}"), key.data_type(&input.schema)?, true));
+        let mut fields = keys.iter().enumerate().map(key_field).collect::<Result<Vec<_>>>()?;
+        let count = self.state.udaf("count")?.call(vec![lit(1i64)]);
+        let labelled = [(&count, "count(*)")]
+            .into_iter()
+            .chain(ingest.aggregates.iter().zip(results.iter().map(|field| field.name().as_str())));
+        let (mut calls, mut aggregates, mut states) = (Vec::new(), Vec::new(), Vec::new());
+        for (call, label) in labelled.unique_by(|(call, _)| *call) {
+            let ((inputs, factory), first) = (self.aggregate(call, label)?, fields.len());
             for column in factory()?.state()? {
                 fields.push(Field::new(
                     format!("state{}", fields.len() - keys.len()),
@@ -201,40 +261,38 @@ fn lay_out<'a>(
                     true,
                 ));
             }
-            stored.push(call.clone());
-            inputs.push(feed);
-            aggregates.push(StateColumns { factory, columns: first..fields.len() });
+            calls.push(call.clone());
+            aggregates.push(inputs);
+            states.push(StateColumns { factory, columns: first..fields.len() });
         }
-        Ok(keys.len() + stored.iter().take_while(|known| *known != call).count())
-    };
-    store(&state.udaf("count")?.call(vec![lit(1i64)]), "count(*)")?;
-    let sources =
-        (0..keys.len()).map(Ok).chain(calls.map(|(call, label)| store(call, label))).collect::<Result<_>>()?;
-    Ok((Layout { schema: Arc::new(Schema::new(fields)), key_count: keys.len(), aggregates }, inputs, sources))
-}
-
-fn compile_aggregate(
-    state: &SessionState,
-    call: &Expr,
-    label: &str,
-    input: &Arc<DFSchema>,
-) -> Result<(AggregateInputs, aggregate::Factory)> {
-    let Expr::AggregateFunction(function) = call else {
-        return Err(Error::internal(format!("{call} is not an aggregate")));
-    };
-    check_mergeable(function)?;
-    // Only the arguments are simplified: a function may simplify itself into others with other states.
-    let call = call.clone().map_children(|child| dialect::simplify(state, child, input).map(Transformed::yes))?.data;
-    let context = PhysicalPlanningContext::default();
-    let lowered = LoweredAggregateBuilder::new(&call, input, input.as_arrow(), state.execution_props(), &context)
-        .with_name(label)
-        .build()?;
-    let mut arguments = lowered.aggregate.expressions();
-    arguments.extend(lowered.aggregate.order_bys().iter().map(|sort| Arc::clone(&sort.expr)));
-    Ok((
-        AggregateInputs { arguments, filter: lowered.filter },
-        aggregate::factory(lowered.aggregate, input.as_arrow())?,
-    ))
+        let layout = Layout { schema: Arc::new(Schema::new(fields)), key_count: keys.len(), aggregates: states };
+        let key_fields = ingest
+            .keys
+            .iter()
+            .map(|key| Ok(Field::new("", key.get_type(self.input.as_ref())?, true)))
+            .collect::<Result<Vec<_>>>()?;
+        let group_fields = key_fields.iter().chain(results.iter().map(AsRef::as_ref)).enumerate();
+        let group_fields = group_fields
+            .map(|(at, field)| Field::new(format!("group{at}"), field.data_type().clone(), field.is_nullable()));
+        let result = |call: &Expr| Output::result(&layout, calls.iter().take_while(|known| *known != call).count());
+        let outputs = (0..keys.len()).map(Output::Key).chain(ingest.aggregates.iter().map(result)).collect();
+        let groups = Shape { schema: Arc::new(Schema::new(group_fields.collect_vec())), outputs };
+        let filters = ingest.conditions().map(|filter| self.expr(filter)).try_collect()?;
+        Ok((
+            Feed {
+                name: name.into(),
+                layout,
+                input: input.clone(),
+                row_test: None,
+                filters,
+                keys,
+                key_tests: Vec::new(),
+                aggregates,
+            },
+            calls,
+            groups,
+        ))
+    }
 }
 
 fn check_mergeable(call: &AggregateFunction) -> Result<()> {
@@ -251,40 +309,17 @@ fn check_mergeable(call: &AggregateFunction) -> Result<()> {
     Ok(())
 }
 
-/// Which column of the lowest grouping each of `node`'s is, if it is one. Without `any_steps`,
-/// `None` unless `node` only picks and renames columns.
-fn output_sources(node: &LogicalPlan, any_steps: bool) -> Option<Vec<Option<usize>>> {
-    let count = node.schema().fields().len();
-    match node {
-        _ if split::is_lowest_grouping(node) => Some((0..count).map(Some).collect()),
-        LogicalPlan::SubqueryAlias(alias) => output_sources(&alias.input, any_steps),
-        LogicalPlan::Projection(projection) => {
-            let (below, schema) = (output_sources(&projection.input, any_steps)?, projection.input.schema());
-            Some(
-                projection
-                    .expr
-                    .iter()
-                    .map(|expr| {
-                        below[schema.maybe_index_of_column(expr.clone().unalias_nested().data.try_as_col()?)?]
-                    })
-                    .collect(),
-            )
-        }
-        LogicalPlan::Filter(_) | LogicalPlan::Sort(_) | LogicalPlan::Limit(_) | LogicalPlan::Window(_) if any_steps => {
-            let mut sources = output_sources(node.inputs()[0], any_steps)?;
-            sources.resize(count, None);
-            Some(sources)
-        }
-        _ => None,
-    }
-}
-
-fn direct_shape(plan: &LogicalPlan, groups: &Shape) -> Option<Shape> {
-    let picks: Vec<usize> = output_sources(plan, false)?.into_iter().collect::<Option<_>>()?;
-    let fields: Vec<Field> = picks
+fn direct_shape(plan: &LogicalPlan, outputs: &[Option<Expr>], ingest: &Star, groups: &Shape) -> Option<Shape> {
+    let pick = |output: &Option<Expr>| {
+        ingest.keys.iter().chain(&ingest.aggregates).position(|column| Some(column) == output.as_ref())
+    };
+    let picks: Vec<usize> = outputs.iter().map(pick).collect::<Option<_>>()?;
+    let fields = picks
         .iter()
         .zip(plan.schema().fields())
-        .map(|(&at, field)| groups.schema.field(at).clone().with_name(field.name()))
-        .collect();
-    Some(Shape { schema: Arc::new(Schema::new(fields)), sources: picks.iter().map(|&at| groups.sources[at]).collect() })
+        .map(|(&at, field)| groups.schema.field(at).clone().with_name(field.name()));
+    Some(Shape {
+        schema: Arc::new(Schema::new(fields.collect_vec())),
+        outputs: picks.iter().map(|&at| groups.outputs[at].clone()).collect(),
+    })
 }

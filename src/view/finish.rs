@@ -2,9 +2,6 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::compute::cast;
-use arrow::datatypes::FieldRef;
 use datafusion::common::Statistics;
 use datafusion::common::stats::Precision;
 use datafusion::execution::TaskContext;
@@ -20,11 +17,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
 use super::keys::KEY_ORDER;
-use super::{Layout, RunScanExec, Shape, merge};
-use crate::arrays::batch_of;
+use super::{Layout, Output, RunScanExec, Shape, merge};
 use crate::error::Result;
 use crate::exec::{self, Batches, debug_as_name, operator_basics};
-use crate::functions::aggregate::Aggregator;
 use crate::storage::Role;
 use crate::table::column_estimates;
 
@@ -44,16 +39,16 @@ pub struct FinalAggregateExec {
 debug_as_name!(FinalAggregateExec);
 
 impl FinalAggregateExec {
-    /// `shape`'s sources count the scan's aggregates, not the view's.
+    /// `shape` counts the scan's aggregates, not the view's.
     pub fn new(scan: RunScanExec, shape: Shape, groups_span_segments: bool) -> Self {
         let segments = scan.properties().partitioning.partition_count();
         let across_segments = groups_span_segments && segments > 1;
         // Runs order nested values differently from DataFusion's sort.
         let sorted_column = |key: usize| {
             let at = shape
-                .sources
+                .outputs
                 .iter()
-                .position(|source| *source == key)
+                .position(|output| output.key() == Some(key))
                 .filter(|&at| !shape.schema.field(at).data_type().is_nested())?;
             Some(PhysicalSortExpr::new(Arc::new(Column::new(shape.schema.field(at).name(), at)), KEY_ORDER))
         };
@@ -90,27 +85,6 @@ impl FinalAggregateExec {
     }
 }
 
-fn finish(
-    layout: &Layout,
-    shape: &Shape,
-    aggregators: &[Box<dyn Aggregator>],
-    states: &RecordBatch,
-) -> Result<RecordBatch> {
-    let column = |(&source, field): (&usize, &FieldRef)| {
-        let values = match source.checked_sub(layout.key_count) {
-            None => Arc::clone(states.column(source)),
-            Some(at) => aggregators[at].finish(&states.columns()[layout.aggregates[at].columns.clone()])?,
-        };
-        // Physical and logical planning can disagree on a list item's name or nullability.
-        Ok(if values.data_type() == field.data_type() { values } else { cast(&values, field.data_type())? })
-    };
-    Ok(batch_of(
-        &shape.schema,
-        shape.sources.iter().zip(shape.schema.fields()).map(column).collect::<Result<_>>()?,
-        states.num_rows(),
-    )?)
-}
-
 impl DisplayAs for FinalAggregateExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let mode = if self.across_segments { "across_segments" } else { "per_segment" };
@@ -132,14 +106,9 @@ impl ExecutionPlan for FinalAggregateExec {
     ) -> datafusion::error::Result<Arc<Statistics>> {
         let shares = args.partition().map_or(1, |_| self.properties.partitioning.partition_count());
         let rows = self.estimated_groups / shares + 1;
-        let estimates = |source: &usize| {
-            column_estimates(
-                self.analyzed.as_deref(),
-                (*source < self.layout.key_count).then_some(*source as u32),
-                rows,
-            )
-        };
-        let column_statistics = self.shape.sources.iter().map(estimates).collect();
+        let estimates =
+            |output: &Output| column_estimates(self.analyzed.as_deref(), output.key().map(|key| key as u32), rows);
+        let column_statistics = self.shape.outputs.iter().map(estimates).collect();
         Ok(Arc::new(Statistics {
             num_rows: Precision::Inexact(rows),
             total_byte_size: Precision::Absent,
@@ -152,11 +121,8 @@ impl ExecutionPlan for FinalAggregateExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> datafusion::error::Result<SendableRecordBatchStream> {
-        let aggregators =
-            self.layout.aggregates.iter().map(|aggregate| (aggregate.factory)()).collect::<Result<Vec<_>, _>>()?;
-        let (layout, shape) = (self.layout.clone(), self.shape.clone());
-        let results =
-            self.states(partition, &context)?.map(move |states| finish(&layout, &shape, &aggregators, &states?));
+        let mut finish = self.shape.finisher(&self.layout)?;
+        let results = self.states(partition, &context)?.map(move |states| finish(&states?));
         Ok(exec::output(self.schema(), results, BaselineMetrics::new(&self.metrics, partition)))
     }
 }

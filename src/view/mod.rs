@@ -9,17 +9,21 @@
 //! first state is always the group's row count.
 
 mod aggregation;
-mod bucket;
 mod builder;
 mod compiled;
+mod compose;
+mod coverage;
+mod definition;
+mod feed;
 mod finish;
 mod key_sources;
 mod keys;
 mod merge;
 mod read;
+mod read_plan;
 mod revise;
 mod scan;
-mod split;
+mod shape;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -29,14 +33,17 @@ use parking_lot::Mutex;
 
 pub use self::aggregation::Intake;
 pub use self::builder::RunBuilder;
-pub use self::compiled::{CompiledView, Shape};
+pub use self::compiled::CompiledView;
+pub use self::coverage::Demand;
+pub use self::definition::leading_table;
+pub use self::feed::{Feed, LOG_RUN_BYTES, is_among, passes};
 pub use self::finish::FinalAggregateExec;
 use self::merge::{Layout, merge};
 pub use self::read::{RunReader, states_of};
 pub use self::revise::GroupChange;
-pub use self::scan::{KeyFilter, RunScanExec};
-pub use self::split::single_table;
-use crate::catalog::{Id, QueryText, Source, TableDef, ViewDef};
+pub use self::scan::{Edges, KeyFilter, RunScanExec};
+pub use self::shape::{Output, Shape};
+use crate::catalog::{Definition, Id, ViewDef};
 use crate::error::{Result, refuse};
 use crate::functions::aggregate::STATE_VERSION;
 use crate::storage::{Snapshot, check_storable};
@@ -60,22 +67,21 @@ impl Views {
         &self.state
     }
 
-    /// Checks that `query` can be maintained, and settles what its runs hold.
+    /// Checks that a definition can be maintained, and settles what its runs hold.
     pub fn define(
         &self,
         name: &str,
-        table: &Arc<TableDef>,
-        query: QueryText,
+        mut definition: Definition,
         append_only: bool,
     ) -> Result<(Arc<ViewDef>, Arc<CompiledView>)> {
-        let view = CompiledView::compile(&self.state, name, table, &query)?;
+        let view = CompiledView::compile(&self.state, name, &definition)?;
+        definition.source.reads = view.input.columns().collect();
         let run_schema = Arc::clone(&view.layout.schema);
         run_schema.fields().iter().try_for_each(|field| check_storable("a key or aggregate", field.data_type()))?;
         let def = Arc::new(ViewDef {
             id: Id::random(),
             name: name.to_owned(),
-            source: Source { table: Arc::clone(table), reads: view.input.columns().collect() },
-            query,
+            definition,
             append_only,
             rebuilds: None,
             run_schema,
@@ -90,7 +96,7 @@ impl Views {
             return Ok(Arc::clone(view));
         }
         let def = &snapshot.view(id)?.def;
-        let compiled = CompiledView::compile(&self.state, &def.name, &def.source.table, &def.query);
+        let compiled = CompiledView::compile(&self.state, &def.name, &def.definition);
         let view = compiled.map_err(|error| {
             error.within(format!("view {} needs a function that this program has not registered", def.name))
         })?;

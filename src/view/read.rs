@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, BooleanArray, RecordBatch};
+use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::{concat_batches, filter_record_batch};
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::physical_expr::PhysicalExpr;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
+use super::feed::{Test, is_among, passes};
 use super::{Layout, merge};
 use crate::arrays::{KeySet, batch_bytes, retype_batch};
 use crate::error::Result;
@@ -18,36 +19,40 @@ use crate::storage::{Block, Piece, Pieces, Role, ValueRanges, prune_to_ranges};
 /// What a selective filter leaves of each block is gathered into batches of about this size.
 const GATHER_BYTES: usize = 1 << 16;
 
-/// Says which rows of a batch to keep, from their keys.
-type KeyTest = Arc<dyn Fn(&RecordBatch) -> Result<Option<BooleanArray>> + Send + Sync>;
-
 #[derive(Clone)]
 pub struct RunReader {
     pub layout: Layout,
     /// Where the layout's columns are in the runs.
     columns: Arc<[usize]>,
-    test: Option<KeyTest>,
+    tests: Vec<Test>,
     cached: bool,
 }
 
 impl RunReader {
     /// Reads every column, and leaves the cache as it is.
     pub fn whole(layout: &Layout) -> Self {
-        Self { columns: (0..layout.schema.fields().len()).collect(), layout: layout.clone(), test: None, cached: false }
+        Self {
+            columns: (0..layout.schema.fields().len()).collect(),
+            layout: layout.clone(),
+            tests: Vec::new(),
+            cached: false,
+        }
     }
 
     /// Reads the aggregates at ascending positions, through the cache. Revisions need the first, which is the row count.
     pub fn selecting(layout: &Layout, aggregates: &[usize]) -> Result<Self> {
         let (layout, columns) = layout.select(aggregates)?;
-        Ok(Self { layout, columns: columns.into(), test: None, cached: true })
+        Ok(Self { layout, columns: columns.into(), tests: Vec::new(), cached: true })
     }
 
     /// Reads only the groups whose keys pass.
     pub fn passing(self, filter: Option<Arc<dyn PhysicalExpr>>) -> Self {
-        let test = |filter: Arc<dyn PhysicalExpr>| -> KeyTest {
-            Arc::new(move |batch| Ok(filter.evaluate(batch)?.into_array(batch.num_rows())?.as_boolean_opt().cloned()))
-        };
-        Self { test: filter.map(test), ..self }
+        self.keeping(filter.map(passes))
+    }
+
+    pub fn keeping(mut self, test: Option<Test>) -> Self {
+        self.tests.extend(test);
+        self
     }
 
     fn read(&self, run: &Piece) -> Batches {
@@ -66,10 +71,7 @@ impl RunReader {
                 stream::iter(run.blocks().to_vec()).then(load).boxed()
             }
         };
-        match &self.test {
-            Some(test) => filtered(batches, Arc::clone(test)),
-            None => batches,
-        }
+        self.tests.iter().fold(batches, |batches, test| filtered(batches, Arc::clone(test)))
     }
 
     /// The states of runs of one place, given oldest first. For a revision, which older runs will
@@ -79,7 +81,7 @@ impl RunReader {
     }
 }
 
-fn filtered(batches: Batches, test: KeyTest) -> Batches {
+fn filtered(batches: Batches, test: Test) -> Batches {
     let gather = move |mut batches: stream::Fuse<Batches>| {
         let test = Arc::clone(&test);
         async move {
@@ -87,7 +89,7 @@ fn filtered(batches: Batches, test: KeyTest) -> Batches {
             while bytes < GATHER_BYTES
                 && let Some(batch) = batches.try_next().await?
             {
-                if let Some(passes) = test(&batch)?.filter(BooleanArray::has_true) {
+                if let Some(passes) = Some(test(&batch)?).filter(BooleanArray::has_true) {
                     let batch = filter_record_batch(&batch, &passes)?;
                     bytes += batch_bytes(&batch);
                     kept.push(batch);
@@ -116,11 +118,8 @@ pub async fn states_of(
         .enumerate()
         .filter_map(|(key, values)| ValueRanges::of(key, values).transpose())
         .try_collect()?;
-    let (runs, keys, key_count) =
-        (prune_to_ranges(runs, &layout.schema, &ranges).await?, Arc::clone(keys), layout.key_count);
-    let test: KeyTest =
-        Arc::new(move |batch| Ok(Some(keys.contains(&batch.columns()[..key_count], batch.num_rows())?)));
-    let reader = RunReader { test: Some(test), cached: true, ..RunReader::whole(layout) };
+    let runs = prune_to_ranges(runs, &layout.schema, &ranges).await?;
+    let reader = RunReader { cached: true, ..RunReader::whole(layout) }.keeping(Some(is_among(Arc::clone(keys))));
     let batches: Vec<RecordBatch> = reader.merge(&runs, Role::Run, memory)?.try_collect().await?;
     Ok(concat_batches(&layout.schema, &batches)?)
 }

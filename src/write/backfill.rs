@@ -5,51 +5,81 @@
 
 use std::sync::Arc;
 
+use datafusion::physical_expr::expressions::NotExpr;
 use futures::TryStreamExt;
 use futures::future::BoxFuture;
 
-use super::stage::{LOG_RUN_BYTES, all_of};
 use super::{Engine, Transaction};
 use crate::catalog::{Id, ViewDef};
-use crate::error::{ErrorKind, Result};
-use crate::exec::{BATCH_ROWS, Timeout};
+use crate::error::{Error, ErrorKind, Result};
+use crate::exec::Timeout;
 use crate::storage::{Action, DeadRows, Edit, Piece, PieceWriter, Pieces, Place, Role, Snapshot, Storage, by_place};
-use crate::table::{read_parts, split_parts};
-use crate::view::{CompiledView, Intake, RunBuilder, RunReader};
+use crate::table::parts_within;
+use crate::view::{Feed, Intake, LOG_RUN_BYTES, RunBuilder, RunReader, passes};
 
-/// The view's runs for the live rows of `parts`. Small ones stay in memory.
-pub(super) fn runs_of(
-    engine: &Engine,
-    view: &Arc<CompiledView>,
-    parts: &[Arc<Piece>],
-    dead: &DeadRows,
-    intake: Intake,
-) -> BoxFuture<'static, Result<Pieces>> {
-    let shares = split_parts(parts, engine.parallelism);
-    // A reader can't write files, and commits nothing.
-    let (builders, memory_bytes) =
-        (shares.len(), if engine.storage.is_read_only() { usize::MAX } else { LOG_RUN_BYTES });
-    let aggregate = |share: Pieces| {
-        let mut builder = RunBuilder::new(engine.storage.files(), Arc::clone(view), intake.clone(), builders);
-        let mut input = read_parts(share, dead, view.input.clone(), BATCH_ROWS);
-        async move {
-            while let Some((place, batch)) = input.try_next().await? {
-                builder.push_input(place.segment, batch).await?;
-                tokio::task::coop::consume_budget().await;
-            }
-            builder.finish(memory_bytes).await
-        }
+impl Engine {
+    /// A view's runs for the live rows of `parts`.
+    pub(super) fn runs_of(
+        &self,
+        feed: &Arc<Feed>,
+        parts: &[Arc<Piece>],
+        dead: &DeadRows,
+        intake: Intake,
+    ) -> BoxFuture<'static, Result<Pieces>> {
+        // A reader can't write files, and commits nothing.
+        feed.runs_of(
+            self.storage.files(),
+            self.parallelism,
+            parts,
+            dead,
+            if self.storage.is_read_only() { Intake::Read } else { intake },
+        )
+    }
+}
+
+/// The states of the view beneath `view`, rolled up to it: those of its history, or its totals.
+async fn inherited(engine: &Engine, snapshot: &Snapshot, view: &ViewDef, intake: Intake) -> Result<Pieces> {
+    let (Some(inner), Some(feed)) = (&view.definition.inner, &engine.views.get(snapshot, view.id)?.from_inner) else {
+        return Ok(Vec::new());
     };
-    let jobs = shares.into_iter().map(aggregate).collect();
-    Box::pin(async move { Ok(all_of(jobs).await?.concat()) })
+    let (stored, inner, files) =
+        (snapshot.view(inner.id)?, engine.views.get(snapshot, inner.id)?, engine.storage.files());
+    let (recent, all) = (inner.within_horizon(stored.horizon)?, RunReader::whole(&inner.layout));
+    let runs = by_place(stored.runs.iter().filter(|run| run.place.is_history() == (intake == Intake::Expire)));
+    let mut sources = runs.into_iter().map(|runs| (runs, all.clone().passing(recent.clone()))).collect::<Vec<_>>();
+    // A later DELETE will take any of the table's rows out of the new view, so it must count them all.
+    if let Some(recent) = recent.filter(|_| intake == Intake::Add) {
+        let table = snapshot.table(view.table())?;
+        let parts = parts_within(
+            &table.def,
+            table.parts.iter().cloned().collect(),
+            inner.rows_before(&table.def, stored.horizon)?.as_slice(),
+        )
+        .await?;
+        let older = Arc::new(inner.feed.as_ref().clone().keeping([passes(Arc::new(NotExpr::new(recent)))]));
+        sources.extend(
+            by_place(&engine.runs_of(&older, &parts, &table.dead, Intake::Read).await?)
+                .into_iter()
+                .map(|runs| (runs, all.clone())),
+        );
+    }
+    let mut builder = RunBuilder::new(files, Arc::clone(feed), intake, 1);
+    for (runs, reader) in sources {
+        let mut states = reader.merge(&runs, Role::Run, files.memory().reserve("Runfold backfill"))?;
+        while let Some(states) = states.try_next().await? {
+            builder.push_input(runs[0].place.segment, states).await?;
+        }
+    }
+    builder.finish(LOG_RUN_BYTES).await
 }
 
 /// Runs that hold a view's totals afresh: its table's rows, and its history's own runs.
 pub async fn recomputed_totals(engine: &Engine, snapshot: &Snapshot, view: Id) -> Result<Pieces> {
     let (stored, compiled) = (snapshot.view(view)?, engine.views.get(snapshot, view)?);
     let table = snapshot.table(stored.def.table())?;
-    let mut runs =
-        runs_of(engine, &compiled, &table.parts.iter().cloned().collect::<Pieces>(), &table.dead, Intake::Add).await?;
+    let mut runs = engine
+        .runs_of(&compiled.feed, &table.parts.iter().cloned().collect::<Pieces>(), &table.dead, Intake::Add)
+        .await?;
     let as_total = |run: &Arc<Piece>| {
         Arc::new(Piece { id: Id::random(), place: Place::totals(run.place.segment), body: run.body.clone(), ..**run })
     };
@@ -65,26 +95,41 @@ pub async fn create_view(
     finishing: Vec<Edit>,
     timeout: Timeout,
 ) -> Result<()> {
-    let fill = |attached: Arc<Snapshot>| {
-        let (view, finishing) = (def.id, finishing.clone());
+    let (view, inherits) = (def.id, def.definition.inner.is_some() && def.rebuilds.is_none());
+    let attach = Action::from(Edit::AttachView(Arc::clone(&def)));
+    // History must be there from the start, since a group that is recomputed meanwhile needs it.
+    let open = |base: Arc<Snapshot>| {
+        let (def, attach) = (&def, attach.clone());
         async move {
-            let runs = timeout.limit(recomputed_totals(engine, &attached, view)).await?;
-            let runs = if attached.view(view)?.def.rebuilds.is_some() {
-                timeout.limit(rewritten(engine, &attached, view, runs)).await?
-            } else {
-                runs
-            };
-            Ok::<Vec<Action>, crate::Error>(
-                [Action::Backfill { view, runs }].into_iter().chain(finishing.into_iter().map(Action::from)).collect(),
-            )
+            let mut actions = vec![base.table(def.table())?.expectation(None), attach];
+            if inherits {
+                let runs = timeout.limit(inherited(engine, &base.with(&actions)?, def, Intake::Expire)).await?;
+                actions.push(Action::Backfill { view, runs });
+            }
+            Ok::<_, Error>(actions)
         }
+    };
+    let fill = |attached: Arc<Snapshot>| {
+        let (def, finishing) = (&def, finishing.clone());
+        timeout.limit(async move {
+            let runs = match def.rebuilds {
+                _ if inherits => inherited(engine, &attached, def, Intake::Add).await?,
+                None => recomputed_totals(engine, &attached, view).await?,
+                Some(_) => {
+                    rewritten(engine, &attached, view, recomputed_totals(engine, &attached, view).await?).await?
+                }
+            };
+            Ok([Action::Backfill { view, runs }]
+                .into_iter()
+                .chain(finishing.into_iter().map(Action::from))
+                .collect::<Vec<_>>())
+        })
     };
     // A transaction can't attach anything early, and an empty table has no need to. Then it is one
     // commit, which holds only if no one else has changed the table.
-    let (snapshot, attach) = (engine.snapshot(transaction), Action::from(Edit::AttachView(Arc::clone(&def))));
-    let table = snapshot.table(def.table())?;
-    if transaction.is_some() || table.parts.is_empty() {
-        let opening = vec![table.expectation(None), attach.clone()];
+    let snapshot = engine.snapshot(transaction);
+    if transaction.is_some() || snapshot.table(def.table())?.parts.is_empty() {
+        let opening = open(Arc::clone(&snapshot)).await?;
         let filled = fill(Arc::new(snapshot.with(&opening)?)).await?;
         match engine.submit(transaction, [opening, filled].concat()).await {
             Err(error) if error.kind() == ErrorKind::Conflict && transaction.is_none() => {}
@@ -93,7 +138,14 @@ pub async fn create_view(
     }
     drop(snapshot);
     let mut attached = Attached { storage: Some(Arc::clone(&engine.storage)), view: def.id };
-    let outcome = async { engine.submit(None, fill(engine.storage.commit(vec![attach]).await?).await?).await }.await;
+    let outcome = async {
+        let turn = if inherits { Some(engine.turns.alone(def.table()).await) } else { None };
+        let opening = if inherits { open(engine.storage.snapshot()).await? } else { vec![attach.clone()] };
+        let snapshot = engine.storage.commit(opening).await?;
+        drop(turn);
+        engine.submit(None, fill(snapshot).await?).await
+    };
+    let outcome = outcome.await;
     if let (Some(storage), Err(_)) = (attached.storage.take(), &outcome) {
         detach(storage, def.id).await;
     }

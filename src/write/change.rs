@@ -7,7 +7,6 @@ use arrow::compute::filter_record_batch;
 use futures::TryStreamExt;
 use futures::future::BoxFuture;
 
-use super::backfill::runs_of;
 use super::keyed::check_unique;
 use super::remove::{Removal, Remover};
 use super::{Engine, repair};
@@ -64,14 +63,14 @@ impl Change {
             let table = base.table(self.append.table)?;
             for &view in &table.views {
                 if runs_for(&self.append.runs, view).is_none() {
-                    let runs = runs_of(
-                        engine,
-                        &engine.views.get(base, view)?,
-                        &self.append.parts,
-                        &DeadRows::default(),
-                        Intake::Add,
-                    )
-                    .await?;
+                    let runs = engine
+                        .runs_of(
+                            &engine.views.get(base, view)?.feed,
+                            &self.append.parts,
+                            &DeadRows::default(),
+                            Intake::Add,
+                        )
+                        .await?;
                     self.append.runs.push((view, runs));
                 }
             }

@@ -11,12 +11,12 @@ use super::change::{Change, Keys};
 use super::commit::Step;
 use super::keyed::{Chunker, KeyedInsert};
 use super::remove::{Removal, Remover};
-use super::stage::{Stager, all_of};
+use super::stage::Stager;
 use super::{Engine, OnConflict, Transaction};
 use crate::arrays::retype_batch;
 use crate::catalog::TableDef;
 use crate::error::{Error, ErrorKind, Result};
-use crate::exec::{Batches, Timeout};
+use crate::exec::{Batches, Timeout, all_of};
 use crate::storage::{Edit, RowSet, Snapshot, row_ids};
 use crate::table::Conform;
 

@@ -10,7 +10,6 @@ use arrow::compute::{filter_record_batch, prep_null_mask_filter};
 use datafusion::physical_expr::PhysicalExpr;
 use futures::TryStreamExt;
 
-use super::backfill::runs_of;
 use super::repair::Repair;
 use super::{Engine, Transaction};
 use crate::catalog::Id;
@@ -37,7 +36,8 @@ pub async fn expire(
                 let runs = match snapshot.view(view)?.def.rebuilds {
                     Some(_) => Vec::new(),
                     None => {
-                        runs_of(engine, &engine.views.get(&snapshot, view)?, &parts, &table.dead, Intake::Expire)
+                        engine
+                            .runs_of(&engine.views.get(&snapshot, view)?.feed, &parts, &table.dead, Intake::Expire)
                             .await?
                     }
                 };

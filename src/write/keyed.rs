@@ -14,7 +14,6 @@ use futures::stream::{self, Fuse};
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
-use super::backfill::runs_of;
 use super::change::{Change, Keys};
 use super::remove::Remover;
 use super::stage::Stager;
@@ -228,14 +227,14 @@ impl<'a> KeyedInsert<'a> {
                     .map(part)
                     .collect_vec();
                 runs.extend(
-                    runs_of(
-                        self.engine,
-                        &self.engine.views.get(self.snapshot, *view)?,
-                        &parts,
-                        &DeadRows::default(),
-                        Intake::Add,
-                    )
-                    .await?,
+                    self.engine
+                        .runs_of(
+                            &self.engine.views.get(self.snapshot, *view)?.feed,
+                            &parts,
+                            &DeadRows::default(),
+                            Intake::Add,
+                        )
+                        .await?,
                 );
             }
         }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 
 use super::Engine;
-use super::stage::{Builders, LOG_RUN_BYTES, finish, push};
+use super::stage::{Builders, finish, push};
 use crate::catalog::TableDef;
 use crate::error::Result;
 use crate::storage::{DeadRows, PerView, Place, Snapshot, row_ids};
 use crate::table::{split_by_partition, split_by_segment};
-use crate::view::{Intake, RunBuilder};
+use crate::view::{Intake, LOG_RUN_BYTES, RunBuilder};
 
 #[derive(Default)]
 pub struct Removal {
@@ -41,7 +41,7 @@ impl Remover {
                     view,
                     RunBuilder::new(
                         engine.storage.files(),
-                        engine.views.get(snapshot, view)?,
+                        Arc::clone(&engine.views.get(snapshot, view)?.feed),
                         Intake::Retract,
                         2 * stored.views.len(),
                     ),

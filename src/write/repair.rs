@@ -11,19 +11,13 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use futures::TryStreamExt;
 
 use super::Engine;
-use super::backfill::runs_of;
 use super::change::{Change, runs_for};
-use super::stage::LOG_RUN_BYTES;
 use crate::arrays::{KeySet, batch_bytes, compact_batch};
 use crate::catalog::Id;
 use crate::error::Result;
-use crate::storage::{Piece, PieceWriter, Pieces, Place, Role, Snapshot, Table, by_place};
+use crate::storage::{Piece, PieceWriter, Pieces, Place, Role, Snapshot, Table, by_place, in_segment};
 use crate::table::parts_within;
-use crate::view::{CompiledView, GroupChange, Intake, RunReader, states_of};
-
-fn in_segment<'a>(pieces: impl IntoIterator<Item = &'a Arc<Piece>>, segment: u16) -> Pieces {
-    pieces.into_iter().filter(|piece| piece.place.segment == segment).cloned().collect()
-}
+use crate::view::{CompiledView, GroupChange, Intake, LOG_RUN_BYTES, RunReader, is_among, states_of};
 
 /// The runs that revise a view of `base` for a change, which leaves its table as `after`.
 pub(super) async fn revise(engine: &Engine, base: &Snapshot, after: &Table, id: Id, change: &Change) -> Result<Pieces> {
@@ -128,7 +122,16 @@ impl<'a> Repair<'a> {
             self.store(Role::Run, &[history]).await?;
             let ranges = view.row_ranges(&self.table.def, keys.columns())?;
             let parts = parts_within(&self.table.def, in_segment(&self.table.parts, self.segment), &ranges).await?;
-            self.runs.extend(runs_of(self.engine, view, &parts, &self.table.dead, Intake::AddOnly(keys)).await?);
+            self.runs.extend(
+                self.engine
+                    .runs_of(
+                        &Arc::new(view.feed.as_ref().clone().keeping([is_among(keys)])),
+                        &parts,
+                        &self.table.dead,
+                        Intake::Add,
+                    )
+                    .await?,
+            );
         }
         self.memory.free();
         Ok(())

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, UInt64Array};
 use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef;
-use datafusion::common::runtime::JoinSet;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
@@ -16,15 +15,13 @@ use super::Engine;
 use crate::arrays::{batch_bytes, compact_batch};
 use crate::catalog::{Id, TableDef};
 use crate::error::Result;
-use crate::exec::{BATCH_ROWS, Batches};
+use crate::exec::{BATCH_ROWS, Batches, all_of};
 use crate::storage::{Append, PerView, Piece, PieceWriter, Place, Role, Snapshot};
 use crate::table::{Admission, split_by_partition, split_by_segment};
-use crate::view::{CompiledView, Intake, RunBuilder};
+use crate::view::{CompiledView, Intake, LOG_RUN_BYTES, RunBuilder};
 
 /// An insert of up to this much goes in the log instead of in files.
 const LOG_ROW_BYTES: usize = 1 << 20;
-/// So do a view's runs, up to this much from each input.
-pub(super) const LOG_RUN_BYTES: usize = 1 << 18;
 const CHANNEL_BATCHES: usize = 8;
 
 pub(super) type Builders = Vec<(Id, RunBuilder)>;
@@ -60,8 +57,8 @@ impl Stager {
     pub async fn stage(self: &Arc<Self>, inputs: Vec<Batches>, use_log: bool, staged: &mut Append) -> Result<()> {
         let (files, input_count) = (self.engine.storage.files(), inputs.len().max(1));
         let mut jobs = inputs.into_iter().map(|input| {
-            let builder = |(id, view): &(Id, _)| {
-                (*id, RunBuilder::new(files, Arc::clone(view), Intake::Add, input_count * self.views.len()))
+            let builder = |(id, view): &(Id, Arc<CompiledView>)| {
+                (*id, RunBuilder::new(files, Arc::clone(&view.feed), Intake::Add, input_count * self.views.len()))
             };
             let job = Job {
                 stager: Arc::clone(self),
@@ -93,21 +90,6 @@ impl Stager {
         let admit = |(partition, rows)| self.admission.check(partition).map(|()| (Place { partition, segment }, rows));
         split_by_partition(&self.table, rows)?.into_iter().map(admit).collect()
     }
-}
-
-/// Runs each job as a task and returns their results in order. The first failure cancels the rest.
-pub(super) async fn all_of<T: Send + 'static>(
-    jobs: Vec<impl Future<Output = Result<T>> + Send + 'static>,
-) -> Result<Vec<T>> {
-    let (mut tasks, mut results) = (JoinSet::new(), Vec::new());
-    for (at, job) in jobs.into_iter().enumerate() {
-        tasks.spawn(async move { job.await.map(|result| (at, result)) });
-    }
-    while let Some(result) = tasks.join_next().await {
-        results.push(result??);
-    }
-    results.sort_by_key(|(at, _)| *at);
-    Ok(results.into_iter().map(|(_, result)| result).collect())
 }
 
 /// New pieces, each list with its table or view.

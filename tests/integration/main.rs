@@ -12,6 +12,7 @@ mod files;
 mod object_storage;
 mod processes;
 mod retention;
+mod rewrite;
 mod shell;
 mod sql_files;
 mod stored;

@@ -69,3 +69,24 @@ async fn a_clock_that_jumps_drops_nothing() {
         db.close().await.unwrap();
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_view_of_a_stack_has_its_own_retention() {
+    let (folder, day) = (tempfile::tempdir().unwrap(), Arc::new(AtomicU64::new(3)));
+    let db = open_on(folder.path(), &day).await;
+    run(&db, SETUP).await;
+    day.store(7, Ordering::SeqCst);
+    // January 1 is gone from `daily`, the two days after it are history, and a late row is past its horizon.
+    run(&db, "VACUUM; ALTER TABLE t RESET (retention); INSERT INTO t VALUES ('2025-12-31', 16)").await;
+    run(&db, "CREATE VIEW monthly WITH (CONTINUOUS, retention = '1 year') AS SELECT date_trunc('month', day) AS month, sum(sum), max(max) FROM daily GROUP BY 1").await;
+    let months = "SELECT sum, max FROM monthly ORDER BY month";
+    assert_eq!(run(&db, months).await, ["16 16", "6 4", "8 8"]);
+    assert_eq!(views_answering(&db.session(), "SELECT ts::DATE, sum(x) FROM t GROUP BY 1").await, ["daily"]);
+    day.store(13, Ordering::SeqCst);
+    assert_eq!(
+        run(&db, &format!("VACUUM; DELETE FROM t WHERE x = 16; REBUILD VIEW monthly; {months}")).await,
+        ["6 4", "8 8"]
+    );
+    assert_eq!(run(&db, "SELECT sum FROM daily").await, ["8"]);
+    assert_sound(&db).await;
+}

@@ -1,9 +1,10 @@
 //! Runs `tests/sql/*.slt`, each on a fresh folder. The statement `REOPEN` checkpoints and reopens it.
+//! `ANSWER query` checks that the query gives the same rows with and without the rewrite, and gives the views that it read.
 
 use runfold::{Database, Error, Session};
 use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType, Runner};
 
-use crate::support::{assert_sound, cells, close_with_checkpoint};
+use crate::support::{assert_sound, cells, close_with_checkpoint, views_answering};
 
 struct Connection {
     folder: tempfile::TempDir,
@@ -27,6 +28,15 @@ impl AsyncDB for Connection {
             assert_sound(&self.db).await;
             return Ok(DBOutput::StatementComplete(0));
         }
+        if let Some(query) = sql.strip_prefix("ANSWER ") {
+            let views = views_answering(&self.session, query).await;
+            return Ok(DBOutput::Rows {
+                types: vec![DefaultColumnType::Any],
+                rows: vec![vec![if views.is_empty() { "none".into() } else { views.join(" ") }]],
+            });
+        }
+        // In a failed transaction this fails too, and then it is off already.
+        let _ = self.session.execute("SET runfold.rewrite = false").await;
         let frame = self.session.sql(sql).await?;
         let types = vec![DefaultColumnType::Any; frame.schema().fields().len()];
         Ok(DBOutput::Rows { types, rows: cells(&frame.collect().await?) })
@@ -56,4 +66,19 @@ macro_rules! sql_files {
         }
     )+};
 }
-sql_files!(tables, views, aggregates, time, transactions, upserts, changes, partitions, alter, maintenance);
+sql_files!(
+    tables,
+    views,
+    aggregates,
+    time,
+    transactions,
+    upserts,
+    changes,
+    partitions,
+    alter,
+    maintenance,
+    rewrite,
+    joins,
+    nested_views,
+    gapfill
+);

@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use runfold::arrow::array::RecordBatch;
 use runfold::arrow::util::display::{ArrayFormatter, FormatOptions};
-use runfold::{Database, Error, Result};
+use runfold::datafusion::physical_plan::{collect, displayable};
+use runfold::{Database, Error, Result, Session};
 
 pub const FLIGHTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data/flights.parquet");
 
@@ -31,8 +33,9 @@ pub fn joined(batches: &[RecordBatch]) -> Vec<String> {
     cells(batches).iter().map(|row| row.join(" ")).collect()
 }
 
+/// The rewrite is off, so that a query on a table is a check of its views and not one more reading of them.
 pub async fn try_batches(db: &Database, sql: &str) -> Result<Vec<RecordBatch>> {
-    Ok(db.sql(sql).await?.collect().await?)
+    Ok(db.sql(&format!("SET runfold.rewrite = false; {sql}")).await?.collect().await?)
 }
 
 pub async fn batches(db: &Database, sql: &str) -> Vec<RecordBatch> {
@@ -60,6 +63,39 @@ pub fn assert_mentions(text: impl ToString, expected: &str) {
 pub async fn assert_sound(db: &Database) {
     let problems = db.check().await.unwrap().problems;
     assert!(problems.is_empty(), "{problems:?}");
+}
+
+/// Whether two sorted results are the same, up to the rounding of floats.
+pub fn are_close(left: &[Vec<String>], right: &[Vec<String>]) -> bool {
+    let close = |(a, b): (&String, &String)| {
+        a == b
+            || a.parse::<f64>()
+                .ok()
+                .zip(b.parse::<f64>().ok())
+                .is_some_and(|(x, y)| a.contains(['.', 'e']) && (x - y).abs() <= 1e-9 * x.abs().max(1.0))
+    };
+    left.len() == right.len() && left.iter().zip(right).all(|(left, right)| left.iter().zip(right).all(close))
+}
+
+/// The views that a query reads, once it is seen to give the same columns and rows without the rewrite.
+pub async fn views_answering(session: &Session, query: &str) -> Vec<String> {
+    let answer = async |setting: bool| {
+        let frame = session.sql(&format!("SET runfold.rewrite = {setting}; {query}")).await?;
+        let (context, plan) = (Arc::new(frame.task_ctx()), frame.create_physical_plan().await?);
+        let text = displayable(plan.as_ref()).indent(false).to_string();
+        let columns: Vec<_> =
+            plan.schema().fields().iter().map(|field| (field.name().clone(), field.data_type().clone())).collect();
+        let mut rows = cells(&collect(plan, context).await?);
+        rows.sort();
+        Ok::<_, Error>((columns, rows, text))
+    };
+    let (columns, expected, _) = answer(false).await.unwrap_or_else(|error| panic!("{query}: {error}"));
+    let (same_columns, rows, plan) = answer(true).await.unwrap_or_else(|error| panic!("rewritten, {query}: {error}"));
+    assert!(
+        columns == same_columns && are_close(&rows, &expected),
+        "{query}\n{plan}\n{same_columns:?} {rows:?}\n{columns:?} {expected:?}"
+    );
+    plan.split("RunScanExec: view=").skip(1).map(|rest| rest.split(',').next().unwrap().to_owned()).collect()
 }
 
 /// Waits for background work to make `condition` true.

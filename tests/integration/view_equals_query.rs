@@ -6,7 +6,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use runfold::Database;
 
-use crate::support::{batches, cells, close_with_checkpoint, rounds, run};
+use crate::support::{are_close, batches, cells, close_with_checkpoint, rounds, run};
 
 /// A type, some values of it, and the aggregates that take it beyond those that take anything.
 type Kind = (&'static str, &'static [&'static str], &'static [&'static str]);
@@ -178,16 +178,9 @@ impl Case {
             for filter in filters {
                 let actual = sorted_cells(db, &format!("SELECT * FROM v{at} {filter}")).await;
                 let expected = sorted_cells(db, &format!("SELECT * FROM ({query}) {filter}")).await;
-                let close = |(a, b): (&String, &String)| {
-                    a == b
-                        || a.parse::<f64>()
-                            .ok()
-                            .zip(b.parse::<f64>().ok())
-                            .is_some_and(|(x, y)| a.contains(['.', 'e']) && (x - y).abs() <= 1e-9 * x.abs().max(1.0))
-                };
-                let wrong = actual.iter().zip(&expected).find(|(left, right)| !left.iter().zip(*right).all(close));
+                let wrong = actual.iter().zip(&expected).find(|(left, right)| left != right);
                 assert!(
-                    actual.len() == expected.len() && wrong.is_none(),
+                    are_close(&actual, &expected),
                     "seed {seed}: {query} {filter}: {} and {} rows, {wrong:?}",
                     actual.len(),
                     expected.len()

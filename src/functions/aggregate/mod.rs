@@ -16,6 +16,7 @@ mod extreme;
 mod foreign;
 mod histogram;
 mod hyperloglog;
+mod merge;
 mod moments;
 mod packed_pick;
 mod percentile;
@@ -33,6 +34,8 @@ use datafusion::error::Result;
 use datafusion::logical_expr::AggregateUDF;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 
+pub use self::merge::{StateKind, merge_function, packed, state_kind};
+pub use self::percentile::interpolate;
 pub use self::rows::Rows;
 use self::udaf::Builtin;
 pub use self::udaf::all;

@@ -92,7 +92,7 @@ pub fn all() -> Vec<AggregateUDF> {
 pub struct Builtin {
     name: &'static str,
     aliases: Vec<String>,
-    kind: Kind,
+    pub(super) kind: Kind,
     signature: Signature,
     stock: Option<Arc<AggregateUDF>>,
 }

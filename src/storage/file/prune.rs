@@ -1,6 +1,7 @@
 //! Skipping blocks whose statistics rule out a filter.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, UInt64Array, make_comparator, new_null_array};
@@ -16,7 +17,7 @@ use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 
 use super::Block;
 use super::reader::Footer;
-use crate::arrays::retype;
+use crate::arrays::{from_ordinals, retype};
 use crate::catalog::{field_id, position_by_id};
 use crate::error::Result;
 use crate::storage::{Body, Piece, Pieces};
@@ -231,6 +232,16 @@ impl ValueRanges {
             ]
         };
         Ok(Some(Self { column, ends, or_null: count < values.len() }))
+    }
+
+    /// Ascending ranges of ordinals, of a signed integer or a time.
+    pub fn between(column: usize, data_type: &DataType, ranges: &[Range<i64>], or_null: bool) -> Result<Self> {
+        let greatest = i64::MAX >> (64 - 8 * data_type.primitive_width().unwrap_or(8));
+        let ends = |end: fn(&Range<i64>) -> i64| {
+            from_ordinals(ranges.iter().map(|range| end(range).clamp(!greatest, greatest)).collect(), None, data_type)
+        };
+        let last = |range: &Range<i64>| if range.end == i64::MAX { range.end } else { range.end.saturating_sub(1) };
+        Ok(Self { column, ends: [ends(|range| range.start)?, ends(last)?], or_null })
     }
 
     /// Whether each of some closed ranges may hold one of the values. A NULL end is unknown.

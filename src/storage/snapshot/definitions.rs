@@ -38,7 +38,7 @@ impl Snapshot {
                 self.relations.insert_mut(def.id, Relation::PlainView(Arc::clone(def)));
             }
             Edit::AttachView(def) => {
-                self.check_source(&def.source)?;
+                self.check_source(&def.definition.source)?;
                 def.rebuilds.map(|original| self.view(original)).transpose()?;
                 self.table_mut(def.table())?.views.push(def.id);
                 let view = View {
@@ -51,7 +51,10 @@ impl Snapshot {
                 self.relations.insert_mut(def.id, Relation::View(view));
             }
             Edit::PublishView { view, replacing } => {
-                self.claim_name(&self.view(*view)?.def.name.clone(), *view, *replacing)?
+                let def = Arc::clone(&self.view(*view)?.def);
+                self.claim_name(&def.name, *view, *replacing)?;
+                def.definition.dimensions.iter().try_for_each(|source| self.check_source(source))?;
+                def.definition.inner.as_ref().map(|inner| self.view(inner.id)).transpose()?;
             }
             Edit::FinishRebuild(copy) => {
                 let View { def, runs, .. } = self.view(*copy)?.clone();
@@ -128,7 +131,7 @@ impl Snapshot {
             let uses = |source: &Source| source.table.id == def.id && source.reads.contains(&column.id);
             let users = self.relations().filter(|relation| match relation {
                 Relation::Table(_) => false,
-                Relation::View(view) => uses(&view.def.source),
+                Relation::View(view) => view.def.definition.sources().any(uses),
                 Relation::PlainView(view) => view.sources.iter().any(uses),
             });
             let users = users.map(Relation::name).sorted().dedup().join(", ");
@@ -156,11 +159,24 @@ impl Snapshot {
             return Err(conflict(format!("{name} was created or dropped by someone else meanwhile")));
         }
         if let Some(old) = replacing {
-            self.view(old).map_or(Ok(()), |view| view.check_no_history("replacing it"))?;
+            self.check_replaceable(old)?;
             self.remove(old)?;
         }
         self.names.insert_mut(name.to_owned(), id);
         Ok(())
+    }
+
+    /// Refuses if replacing the view would lose history, or leave a continuous view standing on its old definition.
+    pub fn check_replaceable(&self, id: Id) -> Result<()> {
+        let (Ok(view), old) = (self.view(id), self.relation(id)?) else { return Ok(()) };
+        if let Some(outer) = self.dependents(old).into_iter().find(|dependent| matches!(dependent, Relation::View(_))) {
+            refuse!(
+                "can't replace {}, because the continuous view {} stands on it; drop that first",
+                old.name(),
+                outer.name()
+            );
+        }
+        view.check_no_history("replacing it")
     }
 
     pub(super) fn remove(&mut self, id: Id) -> Result<()> {
@@ -232,7 +248,7 @@ impl Snapshot {
 
 impl View {
     /// Refuses `what`, which would lose the view's history, if it has any.
-    pub fn check_no_history(&self, what: &str) -> Result<()> {
+    pub(super) fn check_no_history(&self, what: &str) -> Result<()> {
         let name = &self.def.name;
         if self.has_history() {
             refuse!(

@@ -6,6 +6,8 @@ use super::{Relation, Snapshot};
 use crate::error::Result;
 use crate::storage::{Action, Edit};
 
+const AFTER_CONTINUOUS_VIEWS: usize = usize::MAX / 2;
+
 impl Snapshot {
     pub(in crate::storage) fn to_actions(&self) -> Result<Vec<Action>> {
         let database = self.fences.iter().map(|commit| Edit::Fence(*commit)).chain([Edit::Clock(self.clock)]);
@@ -39,14 +41,16 @@ impl Snapshot {
                         view.horizon.map(|before| Edit::Horizon { view: id, before }),
                     ];
                     (
-                        1 + usize::from(view.def.rebuilds.is_some()),
+                        1 + view.def.depth() + usize::from(view.def.rebuilds.is_some()),
                         edits.into_iter().flatten().collect(),
                         &view.statistics,
                     )
                 }
-                Relation::PlainView(def) => {
-                    (3 + self.depth(def)?, vec![Edit::CreatePlainView { def: Arc::clone(def), replacing: None }], &None)
-                }
+                Relation::PlainView(def) => (
+                    AFTER_CONTINUOUS_VIEWS + self.depth(def)?,
+                    vec![Edit::CreatePlainView { def: Arc::clone(def), replacing: None }],
+                    &None,
+                ),
             };
             edits.extend(statistics.clone().map(|statistics| Edit::Analyzed { relation: id, statistics }));
             steps.extend(edits.into_iter().map(|edit| (stage, edit.into())));

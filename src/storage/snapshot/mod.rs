@@ -210,7 +210,7 @@ impl Snapshot {
     pub fn dependents(&self, of: &Relation) -> Vec<&Relation> {
         let reads_it = |relation: &&Relation| match relation {
             Relation::Table(_) => false,
-            Relation::View(view) => view.def.table() == of.id(),
+            Relation::View(view) => view.def.definition.reads(of.id()),
             Relation::PlainView(def) => def.reads.iter().any(|name| name == of.name()),
         };
         if self.is_published(of) { self.published().filter(reads_it).collect() } else { Vec::new() }
