@@ -2,76 +2,15 @@
 //!
 //! `cargo bench --bench changes` prints a table, and fails if a goal is missed.
 
-use std::path::Path;
-use std::time::Instant;
+mod fleet;
 
+use fleet::{DEVICES, Report, loaded, median, milliseconds, readings, time, write_readings};
 use runfold::{Database, Result};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-const DEVICES: u64 = 10_000;
 const ROUNDS: u64 = 60;
 const KEY: &str = ", PRIMARY KEY (ts, device_id))";
 const BY_DAY: &str = ") PARTITION BY RANGE (ts) (EVERY (INTERVAL '1 day'))";
 const UPSERT: &str = "ON CONFLICT DO UPDATE SET temp = excluded.temp, cpu = excluded.cpu, bytes = excluded.bytes";
-const VIEWS: &str = "
-    CREATE VIEW by_region WITH (CONTINUOUS) AS SELECT region, count(*) AS n, avg(temp), sum(bytes) FROM t GROUP BY region;
-    CREATE VIEW by_device WITH (CONTINUOUS) AS
-        SELECT device_id, count(*) AS n, min(temp), max(temp), last(temp, ts) FROM t GROUP BY device_id;
-    CREATE VIEW hourly WITH (CONTINUOUS) AS
-        SELECT date_trunc('hour', ts) AS bucket, device_id, count(*) AS n, avg(temp), max(cpu), sum(bytes) FROM t GROUP BY 1, 2";
-
-/// Writes `rows` readings, one from each device every `seconds`.
-async fn write_readings(file: &Path, rows: u64, seconds: u64) -> Result<()> {
-    let noise = |salt: u64, modulus: u64| format!("(i * {salt} % 2147483647 * 48271 % 2147483647 % {modulus})");
-    let sql = format!(
-        "SET datafusion.execution.target_partitions = 1;
-        COPY (SELECT to_timestamp_micros((1767225600 + i / {DEVICES} * {seconds}) * 1000000)::TIMESTAMP AS ts, (i % {DEVICES})::INT AS device_id,
-            'region-' || (i % 20) AS region, {} AS user_id, 15 + {} / 100.0 AS temp, {} / 1e6 AS cpu, {} AS bytes
-        FROM generate_series(0, {}) AS i) TO '{}'",
-        noise(16807, 2_000_000),
-        noise(69621, 1000),
-        noise(39373, 1_000_000),
-        noise(40692, 65_536),
-        rows - 1,
-        file.display()
-    );
-    Database::in_memory().await?.sql(&sql).await.map(drop)
-}
-
-async fn milliseconds(db: &Database, sql: &str) -> Result<f64> {
-    let started = Instant::now();
-    db.sql(sql).await?.collect().await?;
-    Ok(started.elapsed().as_secs_f64() * 1000.0)
-}
-
-fn median(mut times: Vec<f64>) -> f64 {
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
-}
-
-/// A new database with the file loaded, and how long the load took. `ending` closes the column list.
-async fn loaded(folder: &Path, file: &Path, ending: &str) -> Result<(Database, f64)> {
-    let _ = std::fs::remove_dir_all(folder);
-    let db = Database::open(folder).await?;
-    let columns = "ts TIMESTAMP, device_id INT, region TEXT, user_id BIGINT, temp DOUBLE, cpu DOUBLE, bytes BIGINT";
-    db.sql(&format!("CREATE TABLE t ({columns}{ending}; {VIEWS}")).await?;
-    let load = milliseconds(&db, &format!("COPY t FROM '{}'", file.display())).await?;
-    Ok((db, load))
-}
-
-/// A reading from each of 100 devices, `second` seconds after the start.
-fn readings(second: u64, round: u64, temp: f64, cpu: f64) -> String {
-    let row =
-        |device: u64| format!("('{}', {device}, 'region-{}', 1, {temp}, {cpu}, {round})", time(second), device % 20);
-    format!("INSERT INTO t VALUES {}", (100 * round..100 * round + 100).map(row).collect::<Vec<_>>().join(", "))
-}
-
-fn time(second: u64) -> chrono::NaiveDateTime {
-    chrono::DateTime::from_timestamp(1_767_225_600 + second as i64, 0).unwrap_or_default().naive_utc()
-}
-
 /// Medians for: an insert; an upsert and a delete that recompute nothing; the same two when they do.
 async fn small_changes(db: &Database, rows: u64) -> Result<[f64; 5]> {
     let (mut times, last): ([Vec<f64>; 5], _) = (Default::default(), (rows / DEVICES - 1) * 60);
@@ -107,11 +46,8 @@ async fn small_changes(db: &Database, rows: u64) -> Result<[f64; 5]> {
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let (folder, file, mut missed) = (scratch.path().join("db"), scratch.path().join("readings.parquet"), Vec::new());
-    let mut report = |what: &str, first: f64, second: f64, goal: Option<f64>| {
-        println!("| {what} | {first:.2} | {second:.2} | {:.2} |", second / first);
-        missed.extend(goal.filter(|goal| second / first > *goal).map(|_| what.to_owned()));
-    };
+    let (folder, file, mut report) =
+        (scratch.path().join("db"), scratch.path().join("readings.parquet"), Report::default());
     let (mut changes, mut loads) = (Vec::new(), Vec::new());
     for rows in [2_000_000, 20_000_000] {
         write_readings(&file, rows, 60).await?;
@@ -129,7 +65,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
         loads.push((rows, median(plain), median(keyed)));
     }
-    println!("| 100 rows, ms | 2 million rows | 20 million rows | ratio |\n|---|---|---|---|");
+    report.heading("100 rows, ms", "2 million rows", "20 million rows");
     let kinds = [
         ("insert", None),
         ("upsert", Some(2.0)),
@@ -137,10 +73,10 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         ("upsert, recomputing", None),
         ("delete, recomputing", None),
     ];
-    kinds.into_iter().enumerate().for_each(|(at, (what, goal))| report(what, changes[0][at], changes[1][at], goal));
-    println!("\n| Load, ms | no key | primary key | ratio |\n|---|---|---|---|");
+    kinds.into_iter().enumerate().for_each(|(at, (what, goal))| report.row(what, changes[0][at], changes[1][at], goal));
+    report.heading("Load, ms", "no key", "primary key");
     loads.into_iter().for_each(|(rows, plain, keyed)| {
-        report(&format!("{} million rows", rows / 1_000_000), plain, keyed, Some(2.0))
+        report.row(&format!("{} million rows", rows / 1_000_000), plain, keyed, Some(2.0))
     });
 
     let (mut points, mut drops) = (Vec::new(), Vec::new());
@@ -156,8 +92,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         drops.push(milliseconds(&db, "ALTER TABLE t DROP PARTITIONS BEFORE '2026-01-02'").await?);
         db.close().await?;
     }
-    println!("\n| ms | 1 partition | 365 partitions | ratio |\n|---|---|---|---|");
-    report("point query on by_device", points[0], points[1], Some(1.15));
-    report("dropping one partition", drops[0], drops[1], None);
-    if missed.is_empty() { Ok(()) } else { Err(format!("goals missed: {}", missed.join("; ")).into()) }
+    report.heading("ms", "1 partition", "365 partitions");
+    report.row("point query on by_device", points[0], points[1], Some(1.15));
+    report.row("dropping one partition", drops[0], drops[1], None);
+    report.verdict()
 }

@@ -17,7 +17,7 @@ use datafusion::execution::FunctionRegistry;
 use datafusion::logical_expr::{Expr, ScalarUDF};
 pub use float_key::float_key;
 pub use gapfill::{GapFunction, GapMarker};
-pub use timestamp::{cast_rounding_time, differs_from_arrow, timestamp_cast};
+pub use timestamp::{as_cast, cast_rounding_time, differs_from_arrow, timestamp_cast};
 
 pub use time_bucket::{BucketGrid, DEFAULT_ORIGIN_DAY, NANOS_PER_DAY, floor_to, time_bucket_grid};
 pub use zone::{Zone, ticks_per_second};

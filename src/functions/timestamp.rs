@@ -120,6 +120,17 @@ pub fn timestamp_cast(value: Expr, to: DataType) -> Expr {
     ScalarUDF::from(TimestampCast { to, signature: Signature::any(1, Volatility::Immutable) }).call(vec![value])
 }
 
+/// The value and the type of a cast, Arrow's or [`timestamp_cast`].
+pub fn as_cast(expr: &Expr) -> Option<(&Expr, &DataType)> {
+    match expr {
+        Expr::Cast(cast) => Some((&cast.expr, cast.field.data_type())),
+        Expr::ScalarFunction(call) => {
+            Some((call.args.first()?, &call.func.inner().downcast_ref::<TimestampCast>()?.to))
+        }
+        _ => None,
+    }
+}
+
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct TimestampCast {
     to: DataType,

@@ -15,8 +15,8 @@ use crate::arrays::{from_ordinals, ordinals};
 use crate::catalog::Stride;
 use crate::error::{Error, ErrorKind, Result, refuse};
 use crate::exec::BATCH_ROWS;
-use crate::functions::{GapMarker, differs_from_arrow, timestamp_cast};
-use crate::rollup::{Bounds, Bucket, Normalizer};
+use crate::functions::{GapMarker, as_cast, differs_from_arrow, timestamp_cast};
+use crate::rollup::{Bounds, Bucket, Normalizer, Star, Step, is_of_fact, keeps_values, scans};
 
 /// The most rows that one gap fill may generate.
 const MAX_GAPS: u64 = 10_000_000;
@@ -44,14 +44,35 @@ impl Buckets {
             marker.time_bucket.call([width.clone(), time].into_iter().chain(zone.iter().cloned()).collect())
         };
 
+        // Filters under subqueries and joins count too, where they are on the time's own table.
+        let of_star = |star: Star| {
+            let time = GapMarker::of(&star.keys[key])?.1[1].clone();
+            let filters = star
+                .steps
+                .into_iter()
+                .filter_map(|step| if let Step::Filter(filter) = step { Some(filter) } else { None });
+            is_of_fact(&time).then(|| (time, filters.collect_vec()))
+        };
+        let (seen_as, filters) = scans(&grouping.input)
+            .into_iter()
+            .find_map(|scan| of_star(Star::of(grouping, scan).ok()?))
+            .unwrap_or_else(|| {
+                (
+                    time.clone(),
+                    if let LogicalPlan::Filter(filter) = &*grouping.input {
+                        vec![filter.predicate.clone()]
+                    } else {
+                        Vec::new()
+                    },
+                )
+            });
+        let is_time = |compared: &Expr| {
+            *compared == seen_as
+                || as_cast(compared).is_some_and(|(value, to)| *value == seen_as && keeps_values(&data_type, to))
+        };
         let mut filtered = Bounds::default();
-        for node in std::iter::successors(Some(&*grouping.input), |node| {
-            matches!(node, LogicalPlan::Filter(_)).then(|| node.inputs()[0])
-        }) {
-            let LogicalPlan::Filter(filter) = node else { break };
-            for conjunct in split_conjunction_owned(normalizer.expr(filter.predicate.clone())?) {
-                let is_time =
-                    |compared: &Expr| compared == time || matches!(compared, Expr::Cast(cast) if *cast.expr == *time);
+        for filter in filters {
+            for conjunct in split_conjunction_owned(normalizer.expr(filter)?) {
                 Bounds::of(&conjunct)
                     .filter(|(compared, _)| is_time(compared))
                     .into_iter()

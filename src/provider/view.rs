@@ -17,7 +17,6 @@ use datafusion::logical_expr::{
 use datafusion::physical_expr::conjunction_opt;
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use datafusion::physical_plan::ExecutionPlan;
-use itertools::Itertools;
 
 use super::{Access, TableSource};
 use crate::catalog::ViewDef;
@@ -78,13 +77,7 @@ impl ViewSource {
         self.shape.outputs[self.shape.schema.fields().find(&column.name)?.0].key()
     }
 
-    fn key_filter(
-        &self,
-        session: &dyn Session,
-        filters: &[Expr],
-        keys: &SchemaRef,
-        horizon: Option<i64>,
-    ) -> Result<Option<KeyFilter>> {
+    fn key_filter(&self, session: &dyn Session, filters: &[Expr], keys: &SchemaRef) -> Result<Option<KeyFilter>> {
         let compile = |filter: Expr| {
             let on_keys = filter.transform_up(|expr| {
                 let Some((column, key)) = expr.try_as_col().and_then(|column| Some((column, self.key_of(column)?)))
@@ -102,10 +95,12 @@ impl ViewSource {
             Expr::BinaryExpr(test) if test.op == Operator::Eq => self.key_of(test.left.try_as_col()?),
             _ => None,
         };
-        let (asked, recent) = (conjunction(filters.to_vec()), self.view.within_horizon(horizon)?);
-        let text = asked.iter().map(Expr::to_string).chain(recent.iter().map(ToString::to_string)).join(" AND ");
-        let expr = conjunction_opt(recent.into_iter().chain(asked.map(compile).transpose()?));
-        Ok(expr.map(|expr| KeyFilter { expr, text, fixed_keys: filters.iter().filter_map(fixed_key).collect() }))
+        let Some(filter) = conjunction(filters.to_vec()) else { return Ok(None) };
+        Ok(Some(KeyFilter {
+            text: filter.to_string(),
+            expr: compile(filter)?,
+            fixed_keys: filters.iter().filter_map(fixed_key).collect(),
+        }))
     }
 }
 
@@ -164,16 +159,12 @@ impl TableProvider for ViewSource {
         let may_match = |piece: &Arc<Piece>| segment.is_none_or(|segment| piece.place.segment == segment);
         let runs = stored.into_iter().flat_map(View::totals).filter(|run| may_match(run)).cloned().collect();
         let keys = Arc::new(Schema::new(view.layout.keys().to_vec()));
-        // Standing in for the table, it reads no group before the horizon, but makes them afresh.
-        let filter = self.key_filter(
-            session,
-            filters,
-            &keys,
-            stored.filter(|_| self.demand.is_none()).and_then(|stored| stored.horizon),
-        )?;
-        let predicate = filter
-            .as_ref()
-            .and_then(|filter| PruningPredicateBuilder::new().with_file_schema(keys).build(Arc::clone(&filter.expr)));
+        // Standing in for the table, it makes the groups before the horizon afresh.
+        let recent = view.within_horizon(stored.filter(|_| self.demand.is_none()).and_then(|stored| stored.horizon))?;
+        let filter = self.key_filter(session, filters, &keys)?;
+        let predicate = conjunction_opt(recent.iter().chain(filter.iter().map(|filter| &filter.expr)).cloned());
+        let predicate =
+            predicate.and_then(|filter| PruningPredicateBuilder::new().with_file_schema(keys).build(filter));
         let mut runs = prune(runs, predicate.as_deref()).await?;
 
         let columns = projection.cloned().unwrap_or_else(|| (0..self.shape.outputs.len()).collect());
@@ -181,7 +172,7 @@ impl TableProvider for ViewSource {
         let (shape, wanted) = self
             .shape
             .project(&columns, view.layout.key_count == 0 || runs.iter().any(|run| run.role == Role::Revision))?;
-        let (mut reader, mut edges) = (RunReader::selecting(&view.layout, &wanted)?, None);
+        let (mut reader, mut edges) = (RunReader::selecting(&view.layout, &wanted)?.passing(recent), None);
         if let Some(demand) = &self.demand {
             let (table, now) = (
                 pin.table(self.def.table())?,

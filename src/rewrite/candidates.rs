@@ -99,12 +99,16 @@ impl<'a> Search<'a> {
             match needed.iter().find(|(_, id)| !id.is_some_and(|id| def.definition.source.reads.contains(&id))) {
                 Some((name, _)) => self.pass_over(def, &format_args!("it does not read {name}")),
                 None if def.append_only => self.pass_over(def, &"it is APPEND_ONLY"),
-                None => self.try_view(&snapshot, (table, provider, source), &schema, &star, stored)?,
+                None => self
+                    .try_view(&snapshot, (table, provider, source), &schema, &star, stored)?
+                    .iter()
+                    .for_each(|reason| self.pass_over(def, reason)),
             }
         }
         Ok(())
     }
 
+    /// Gives the reason if the view can't be used.
     fn try_view(
         &mut self,
         snapshot: &Snapshot,
@@ -112,11 +116,11 @@ impl<'a> Search<'a> {
         schema: &SchemaRef,
         star: &Star,
         stored: &View,
-    ) -> Result<()> {
+    ) -> Result<Option<String>> {
         let def = &stored.def;
         let view = match source.access.shared.engine.views.get(snapshot, def.id) {
             Ok(view) => view,
-            Err(error) => return Ok(self.pass_over(def, &error)),
+            Err(error) => return Ok(Some(error.to_string())),
         };
         let mut kept = Cow::Borrowed(&view.stored);
         if view.table.version != source.def.version {
@@ -124,26 +128,26 @@ impl<'a> Search<'a> {
                 Some(field.as_ref().clone().with_name(schema.field(source.def.position(id)?).name()))
             });
             let Some(fields) = fields.collect::<Option<Vec<_>>>() else {
-                return Ok(self.pass_over(def, &"it reads a column that is newer than the query"));
+                return Ok(Some("it reads a column that is newer than the query".to_string()));
             };
             kept = Cow::Owned(kept.renamed(Arc::new(arrow::datatypes::Schema::new(fields)))?);
         }
         let rollup = match kept.roll_up(star, schema, &source.zone) {
             Ok(rollup) => rollup,
-            Err(mismatch) => return Ok(self.pass_over(def, &mismatch)),
+            Err(mismatch) => return Ok(Some(mismatch.to_string())),
         };
         if !snapshot.is_published(snapshot.relation(def.id)?) {
-            return Ok(());
+            return Ok(None);
         }
         let (demand, now) = (Demand { cut: rollup.cut.clone(), nests_from: rollup.nests_from }, Utc::now());
         let coverage = match view.coverage(Some(stored), table, &demand, now, &|| {
             Arc::clone(self.shared_options.get_or_init(|| Arc::new(self.options.clone())))
         }) {
             Ok(coverage) => coverage,
-            Err(error) => return Ok(self.pass_over(def, &error)),
+            Err(error) => return Ok(Some(error.to_string())),
         };
         if let Some(obstacle) = coverage.obstacle {
-            return Ok(self.pass_over(def, &obstacle));
+            return Ok(Some(obstacle.to_string()));
         }
         let (rows, groups) = (table.rows(), stored.totals().map(|run| run.rows).sum::<u64>());
         let only_counts = star.steps.is_empty()
@@ -153,7 +157,7 @@ impl<'a> Search<'a> {
                 .iter()
                 .all(|derived| matches!(derived, Derived::Merge { stored: 0, filter: None, .. }));
         if groups > FEW_ROWS && (only_counts || (2 * groups > rows && !rollup.keeps_groups())) {
-            return Ok(self.pass_over(def, &"the table gives the answer as quickly"));
+            return Ok(Some("the table gives the answer as quickly".to_string()));
         }
         // Among equals, fewer keys are less work.
         let gain =
@@ -166,6 +170,6 @@ impl<'a> Search<'a> {
             Some(candidate)
         };
         loser.into_iter().for_each(|loser| self.pass_over(&loser.def, &"another view is cheaper"));
-        Ok(())
+        Ok(None)
     }
 }

@@ -4,11 +4,11 @@
 use arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalUnit, Schema};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::logical_expr::Expr;
+use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 
 use crate::arrays::ordinals;
 use crate::catalog::Stride;
-use crate::functions::{BucketGrid, DEFAULT_ORIGIN_DAY, UTC, Zone, time_bucket_grid};
+use crate::functions::{BucketGrid, DEFAULT_ORIGIN_DAY, UTC, Zone, as_cast, time_bucket_grid};
 
 /// An expression that gives the start of the range that a column's value is in.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,21 +24,25 @@ pub struct Bucket {
 
 /// The column whose values an expression has, under casts that lose nothing; its type; and the expression's.
 pub(super) fn same_times<'a>(expr: &'a Expr, schema: &'a Schema) -> Option<(&'a String, &'a DataType, &'a DataType)> {
-    let Expr::Cast(cast) = expr else {
+    let Some((value, to)) = as_cast(expr) else {
         let name = &expr.try_as_col().filter(|column| column.relation.is_none())?.name;
         let data_type = schema.field_with_name(name).ok()?.data_type();
         return Some((name, data_type, data_type));
     };
-    let ((name, stored, from), to) = (same_times(&cast.expr, schema)?, cast.field.data_type());
-    let is_lossless = match (from, to) {
+    let (name, stored, from) = same_times(value, schema)?;
+    keeps_values(from, to).then_some((name, stored, to))
+}
+
+/// Whether a cast keeps each time, or each integer, as it is.
+pub fn keeps_values(from: &DataType, to: &DataType) -> bool {
+    match (from, to) {
         (DataType::Date32, DataType::Timestamp(..)) => clock_of(to).is_none(),
         (DataType::Timestamp(from_unit, from_zone), DataType::Timestamp(to_unit, to_zone)) => {
             from_unit <= to_unit
                 && ((from_zone.is_some() && to_zone.is_some()) || (clock_of(from).is_none() && clock_of(to).is_none()))
         }
         _ => from.is_signed_integer() && *to == DataType::Int64,
-    };
-    is_lossless.then_some((name, stored, to))
+    }
 }
 
 pub(super) fn with_column_replaced(expr: &Expr, value: &Expr) -> Option<Expr> {
@@ -138,9 +142,14 @@ impl Bucket {
         })
     }
 
-    /// For `extract`, the buckets within which it has one value.
+    /// For `extract`, or the floor of a multiple of seconds since 1970, the buckets within which it has one value.
     pub(super) fn deciding(expr: &Expr, schema: &Schema) -> Option<Self> {
         let Expr::ScalarFunction(call) = expr else { return None };
+        if let ("floor", [Expr::BinaryExpr(BinaryExpr { left, op: Operator::Divide, right })]) =
+            (call.name(), &call.args[..])
+        {
+            return Self::of_epoch(left, right.as_literal()?, schema);
+        }
         let ("date_part", [part, time]) = (call.name(), &call.args[..]) else { return None };
         match part.as_literal()?.try_as_str()??.to_ascii_lowercase().as_str() {
             "dow" | "isodow" | "doy" => Self::of_calendar("day", time, schema),
@@ -149,6 +158,24 @@ impl Bucket {
             }
             _ => None,
         }
+    }
+
+    fn of_epoch(epoch: &Expr, seconds: &ScalarValue, schema: &Schema) -> Option<Self> {
+        let (Expr::ScalarFunction(call), ScalarValue::Float64(Some(seconds))) = (epoch, seconds) else { return None };
+        let ("date_part", [part, time]) = (call.name(), &call.args[..]) else { return None };
+        let (column, stored, _) =
+            same_times(time, schema).filter(|_| seconds.fract() == 0.0 && (1.0..1e9).contains(seconds))?;
+        let stride = Stride::of_time(
+            IntervalMonthDayNano::new(0, 0, *seconds as i64 * 1_000_000_000),
+            0,
+            Stride::ticks_per_day(stored)?,
+        )?;
+        part.as_literal()?.try_as_str()??.eq_ignore_ascii_case("epoch").then(|| Self {
+            column: column.clone(),
+            stride,
+            clock: None,
+            is_exact: true,
+        })
     }
 
     /// The zone of its clock, unless it takes two to read the column.

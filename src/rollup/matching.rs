@@ -95,12 +95,22 @@ pub fn ignores_repeats(call: &AggregateFunction) -> bool {
 impl Call {
     pub fn of(call: &AggregateFunction) -> Self {
         let mut plain = call.clone();
-        let filters = plain.params.filter.take().map_or_else(Vec::new, |filter| split_conjunction_owned(*filter));
+        let mut filters = plain.params.filter.take().map_or_else(Vec::new, |filter| split_conjunction_owned(*filter));
+        // To a function that skips NULLs, any such CASE is a filter.
+        let skips_nulls =
+            plain.params.args.len() == 1 && plain.params.order_by.is_empty() && state_kind(call).is_some();
         for argument in &mut plain.params.args {
             if let Expr::Case(case) = &*argument
                 && let ([(when, then)], None, None) = (&case.when_then_expr[..], &case.expr, &case.else_expr)
-                && split_conjunction(when).into_iter().all(|test| filters.contains(test))
+                && (skips_nulls || split_conjunction(when).into_iter().all(|test| filters.contains(test)))
             {
+                filters.extend(
+                    split_conjunction(when)
+                        .into_iter()
+                        .filter(|test| !filters.contains(test))
+                        .cloned()
+                        .collect::<Vec<_>>(),
+                );
                 *argument = Expr::clone(then);
             }
         }
@@ -236,12 +246,10 @@ impl Matcher<'_> {
                 if matches!(leaf, DataType::Timestamp(_, Some(_))) { DataType::Null } else { leaf.clone() }
             }) != data_type
         };
-        // A function may read the zone to turn text or a number into a time.
-        let may_differ = |expr: &Expr| {
-            Ok(expr
-                .get_type(&schema)
-                .map_or(true, |of| (matches!(expr, Expr::ScalarFunction(_)) && of.is_temporal()) || has_zone(of)))
-        };
+        // A function may read the zone, as those that parse or make times do.
+        let reads_zone = |expr: &Expr, result: &DataType| matches!(expr, Expr::ScalarFunction(call) if result.is_temporal() || call.name().starts_with("to_") || call.func.inner().with_updated_config(&Default::default()).is_some());
+        let may_differ =
+            |expr: &Expr| Ok(expr.get_type(&schema).map_or(true, |of| reads_zone(expr, &of) || has_zone(of)));
         !expr.exists(may_differ).unwrap_or(true)
     }
 
@@ -295,6 +303,13 @@ impl Matcher<'_> {
 
     /// An expression that is constant within each bucket of some key, as an expression of that key.
     fn of_bucket(&mut self, expr: &Expr) -> Option<Expr> {
+        if let Expr::IsNull(time) | Expr::IsNotNull(time) = expr {
+            let column = time.try_as_col().filter(|column| column.relation.is_none())?;
+            return with_column_replaced(
+                expr,
+                &key_column(self.coarse_keys().find(|(_, bucket)| bucket.column == column.name)?.0),
+            );
+        }
         if !matches!(expr, Expr::ScalarFunction(_) | Expr::Cast(_)) || self.coarse_keys().next().is_none() {
             return None;
         }
@@ -355,9 +370,9 @@ impl Matcher<'_> {
             }
         }
         if let (Some(StateKind::Count), [counted]) = (state_kind(function), &asked.plain.params.args[..]) {
-            let filter = conjunction(
-                self.each_of_keys(asked.filters.iter())?.into_iter().chain([self.as_key(counted)?.is_not_null()]),
-            );
+            let has_value =
+                self.of_keys(&counted.clone().is_not_null()).or_else(|| Some(self.as_key(counted)?.is_not_null()))?;
+            let filter = conjunction(self.each_of_keys(asked.filters.iter())?.into_iter().chain([has_value]));
             return Some(Derived::Merge {
                 stored: 0,
                 columns: None,

@@ -12,7 +12,7 @@ mod plan;
 mod star;
 
 pub use self::bounds::Bounds;
-pub use self::bucket::Bucket;
+pub use self::bucket::{Bucket, keeps_values};
 pub use self::matching::{Call, Derived, Rollup, Stored, ignores_repeats, key_column};
 pub use self::normalize::{Normalizer, shown};
 pub use self::plan::{compile_call, named_as, replace_nodes, scan_of, state_column};

@@ -10,7 +10,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::config::ConfigOptions;
 use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::utils::split_conjunction_owned;
-use datafusion::logical_expr::{Between, Expr, Operator, Volatility, binary_expr, lit};
+use datafusion::logical_expr::{Between, Cast, Expr, Operator, Volatility, binary_expr, lit};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 
 use super::{Star, Step};
@@ -44,6 +44,16 @@ impl<'a> Normalizer<'a> {
     fn node(&self, expr: Expr) -> Expr {
         match expr {
             _ if is_constant(&expr) => self.fold(expr),
+            Expr::Cast(cast) if self.type_of_column(&cast.expr) == Some(cast.field.data_type()) => *cast.expr,
+            // So that the cast meets the value, as it does in a view's aggregate of that value.
+            Expr::Cast(Cast { expr, field }) if matches!(&*expr, Expr::Case(case) if case.expr.is_none() && case.else_expr.is_none()) =>
+            {
+                let Expr::Case(mut case) = *expr else { return *expr };
+                case.when_then_expr.iter_mut().for_each(|(_, then)| {
+                    **then = self.node(Expr::Cast(Cast { expr: then.clone(), field: Arc::clone(&field) }))
+                });
+                Expr::Case(case)
+            }
             Expr::Between(Between { expr, negated: false, low, high }) => {
                 expr.clone().gt_eq(*low).and(expr.lt_eq(*high))
             }
@@ -60,6 +70,15 @@ impl<'a> Normalizer<'a> {
             }
             other => other,
         }
+    }
+
+    fn type_of_column(&self, expr: &Expr) -> Option<&DataType> {
+        Some(
+            self.fact
+                .field_with_name(&expr.try_as_col().filter(|column| column.relation.is_none())?.name)
+                .ok()?
+                .data_type(),
+        )
     }
 
     fn is_never_null(&self, expr: &Expr) -> bool {

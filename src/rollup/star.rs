@@ -82,6 +82,10 @@ impl Star {
         let columns = columns_of(&grouping.input, fact, &mut steps)?;
         let inlined = |expr| inline(expr, grouping.input.schema(), &columns);
         let keys = grouping_set_to_exprlist(&grouping.group_expr)?;
+        // DataFusion runs such a subquery only if it sees that the keys are the correlated columns.
+        if !keys.is_empty() && !grouping.input.all_out_ref_exprs().is_empty() {
+            refuse!("it is a correlated subquery with GROUP BY");
+        }
         let each = |members: &Vec<Expr>| {
             members.iter().map(|member| group_column(keys.iter().take_while(|key| **key != member).count())).collect()
         };
@@ -178,6 +182,9 @@ fn joined_columns(join: &Join, fact: &TableScan, steps: &mut Vec<Step>) -> Resul
         }
     };
     let (near, far) = if fact_is_left { (&join.left, &join.right) } else { (&join.right, &join.left) };
+    if !far.all_out_ref_exprs().is_empty() || !near.all_out_ref_exprs().is_empty() {
+        refuse!("it has a LATERAL or correlated join");
+    }
     let own = columns_of(near, fact, steps)?;
     // Names of its own keep it apart from the fact table and from other dimensions, whatever subqueries they were in.
     let renamed = far

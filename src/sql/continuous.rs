@@ -1,6 +1,5 @@
 //! Settling what a continuous view's query reads: its table, the tables that it joins, and any view beneath it.
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 
 use datafusion::common::TableReference;
@@ -62,17 +61,16 @@ impl Context {
         match views[..] {
             [] if tables.is_empty() => refuse!("it reads no table"),
             [] => {
-                // The first table is the one whose rows are kept, unless another is plainly the larger.
                 let leading = leading_table(plan)?;
                 let Some(first) = tables.iter().find(|table| table.def.name == leading) else {
                     refuse!("it reads {leading}, which is not a stored table")
                 };
-                let larger = tables
-                    .iter()
-                    .filter(|table| first.rows() > 0 && table.rows() > first.rows())
-                    .sorted_by_key(|table| Reverse(table.rows()));
+                // Raw rows expire from a partitioned table, so its view must be the one that keeps states.
+                let is_partitioned = |table: &&&Table| table.def.partitioning.is_some();
+                let partitioned = tables.iter().filter(|_| !is_partitioned(&first)).filter(is_partitioned);
+                let larger = tables.iter().filter(|table| first.rows() > 0 && table.rows() > first.rows());
                 let on = |table: &&Table| define(Arc::clone(&table.def), None, append_only);
-                larger.map(on).find(Result::is_ok).unwrap_or_else(|| on(first))
+                partitioned.chain([first]).chain(larger).map(on).find(Result::is_ok).unwrap_or_else(|| on(first))
             }
             [inner] if inner.depth() + 1 >= MAX_DEPTH => {
                 Err(Error::new(ErrorKind::Limit, format!("continuous views can be nested at most {MAX_DEPTH} deep")))

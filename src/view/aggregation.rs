@@ -5,11 +5,9 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, UInt64Array};
 use arrow::compute::{filter_record_batch, take_record_batch};
 use arrow::datatypes::Schema;
-use datafusion::logical_expr::EmitTo;
-use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
-use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
 use super::feed::{condition, evaluate};
+use super::groups::Groups;
 use super::{Feed, keys};
 use crate::arrays::{batch_of, canonical_floats};
 use crate::error::Result;
@@ -30,21 +28,18 @@ pub enum Intake {
 
 pub struct Aggregation {
     /// `None` for a view with no keys.
-    groups: Option<Box<dyn GroupValues>>,
+    groups: Option<Groups>,
     aggregators: Vec<Box<dyn Aggregator>>,
     group_count: usize,
-    row_groups: Vec<usize>,
 }
 
 impl Aggregation {
     pub fn new(feed: &Feed) -> Result<Self> {
         let keys = feed.layout.keys();
-        let groups = (!keys.is_empty())
-            .then(|| new_group_values(Schema::new(keys.to_vec()).into(), &GroupOrdering::None))
-            .transpose()?;
+        let groups = (!keys.is_empty()).then(|| Groups::new(keys)).transpose()?;
         let aggregators =
             feed.layout.aggregates.iter().map(|aggregate| (aggregate.factory)()).collect::<Result<_, _>>()?;
-        Ok(Self { groups, aggregators, group_count: 0, row_groups: Vec::new() })
+        Ok(Self { groups, aggregators, group_count: 0 })
     }
 
     /// Adds a batch of the view's input columns.
@@ -68,14 +63,14 @@ impl Aggregation {
         if batch.num_rows() == 0 {
             return Ok(());
         }
-        let rows = match &mut self.groups {
-            Some(groups) => {
-                groups.intern(&keys_of(&batch)?, &mut self.row_groups)?;
-                Rows::grouped(&self.row_groups)
-            }
+        if let Some(groups) = &mut self.groups {
+            groups.assign(&keys_of(&batch)?)?;
+        }
+        let rows = match &self.groups {
+            Some(groups) => Rows::grouped(groups.of_rows()),
             None => Rows::ungrouped(batch.num_rows()),
         };
-        self.group_count = self.groups.as_ref().map_or(1, |groups| groups.len());
+        self.group_count = self.groups.as_ref().map_or(1, Groups::count);
         for (aggregator, inputs) in self.aggregators.iter_mut().zip(&feed.aggregates) {
             let arguments =
                 inputs.arguments.iter().map(|argument| evaluate(argument, &batch)).collect::<Result<Vec<_>>>()?;
@@ -92,7 +87,7 @@ impl Aggregation {
     }
 
     pub fn size(&self) -> usize {
-        self.groups.as_ref().map_or(0, |groups| groups.size())
+        self.groups.as_ref().map_or(0, Groups::size)
             + self.aggregators.iter().map(|aggregator| aggregator.size()).sum::<usize>()
     }
 
@@ -101,7 +96,7 @@ impl Aggregation {
         if self.group_count == 0 {
             return Ok(None);
         }
-        let mut columns = self.groups.map(|mut groups| groups.emit(EmitTo::All)).transpose()?.unwrap_or_default();
+        let mut columns = self.groups.map(Groups::into_keys).transpose()?.unwrap_or_default();
         let mut order = Vec::new();
         if self.group_count > 1 {
             let encoded = keys::converter(feed.layout.keys())?.convert_columns(&columns)?;

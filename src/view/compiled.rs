@@ -276,7 +276,7 @@ impl Compiler<'_> {
             .map(|(at, field)| Field::new(format!("group{at}"), field.data_type().clone(), field.is_nullable()));
         let result = |call: &Expr| Output::result(&layout, calls.iter().take_while(|known| *known != call).count());
         let outputs = (0..keys.len()).map(Output::Key).chain(ingest.aggregates.iter().map(result)).collect();
-        let groups = Shape { schema: Arc::new(Schema::new(group_fields.collect_vec())), outputs };
+        let groups = Shape { schema: Arc::new(Schema::new(group_fields.collect_vec())), outputs, is_partial: false };
         let filters = ingest.conditions().map(|filter| self.expr(filter)).try_collect()?;
         Ok((
             Feed {
@@ -321,5 +321,6 @@ fn direct_shape(plan: &LogicalPlan, outputs: &[Option<Expr>], ingest: &Star, gro
     Some(Shape {
         schema: Arc::new(Schema::new(fields.collect_vec())),
         outputs: picks.iter().map(|&at| groups.outputs[at].clone()).collect(),
+        is_partial: false,
     })
 }

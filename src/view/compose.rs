@@ -7,7 +7,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::{conjunction, find_aggregate_exprs};
-use datafusion::logical_expr::{Expr, ExprSchemable, cast, lit, when};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, cast, lit, when};
 
 use super::CompiledView;
 use crate::error::{Error, Result, refuse};
@@ -26,6 +26,12 @@ pub fn compose(outer: Star, fields: &[FieldRef], inner: &CompiledView) -> Result
             "{name} has a join, HAVING, LIMIT or second aggregation, so its rows are not simply its groups; define this view on {table} instead"
         )
     };
+    let scans_inner = |step: &Step| matches!(step, Step::Join { dimension, .. } if dimension.exists(|node| Ok(matches!(node, LogicalPlan::TableScan(scan) if scan.table_name.table() == name))).unwrap_or(true));
+    if inner.stored.keys.is_empty() || outer.steps.iter().any(scans_inner) {
+        refuse!(
+            "a view can stand only on one that has keys, and read it only once; define this view on {table} instead"
+        );
+    }
     let substitute = |expr: Expr| {
         let column = |expr: Expr| match &expr {
             Expr::Column(Column { relation: None, name: column, .. }) => {

@@ -72,10 +72,26 @@ pub fn ingest_part(star: &Star, fact: &str) -> Result<Star> {
     let joined = Star { steps: joined, ..Star::default() };
     for expr in star.keys.iter().filter(|_| star.has_joins()).chain(joined.conditions()) {
         expr.apply(|part| {
-            keys.extend((is_of_fact(part) && reads_fact(part) && !keys.contains(part)).then(|| part.clone()));
-            Ok(if is_of_fact(part) { TreeNodeRecursion::Jump } else { TreeNodeRecursion::Continue })
+            // A CASE may keep what is under it from failing, and only a read knows which way it goes.
+            let is_guarded = !is_of_fact(part) && matches!(part, Expr::Case(_));
+            let columns = || {
+                part.column_refs()
+                    .into_iter()
+                    .filter(|column| column.relation.is_none())
+                    .sorted()
+                    .cloned()
+                    .map(Expr::Column)
+                    .collect_vec()
+            };
+            keys.extend(if is_guarded {
+                columns()
+            } else {
+                Vec::from_iter((is_of_fact(part) && reads_fact(part)).then(|| part.clone()))
+            });
+            Ok(if is_guarded || is_of_fact(part) { TreeNodeRecursion::Jump } else { TreeNodeRecursion::Continue })
         })?;
     }
+    let keys = if star.has_joins() { keys.into_iter().unique().collect() } else { keys };
     let part = Star { steps: filters, keys, sets: None, aggregates: star.aggregates.clone() };
     part.expressions().try_for_each(check_repeatable)?;
     Ok(part)

@@ -77,7 +77,7 @@ impl FinalAggregateExec {
             .map(|segment| Ok((self.input.execute(segment, Arc::clone(context))?.err_into().boxed(), Role::Run)))
             .collect::<Result<_>>()?;
         let merged = merge(&self.layout, inputs, Role::Run, self.memory.new_empty())?;
-        if self.layout.key_count > 0 {
+        if self.layout.key_count > 0 || self.shape.is_partial {
             return Ok(merged);
         }
         // With no keys there is one group, even over no rows.

@@ -16,6 +16,7 @@ mod coverage;
 mod definition;
 mod feed;
 mod finish;
+mod groups;
 mod key_sources;
 mod keys;
 mod merge;

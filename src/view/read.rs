@@ -1,6 +1,7 @@
 //! Reading runs: filtered by key, and merged.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::{concat_batches, filter_record_batch};
@@ -25,6 +26,8 @@ pub struct RunReader {
     /// Where the layout's columns are in the runs.
     columns: Arc<[usize]>,
     tests: Vec<Test>,
+    /// A query's own, which may fail on some keys.
+    filter: Option<Test>,
     cached: bool,
 }
 
@@ -35,6 +38,7 @@ impl RunReader {
             columns: (0..layout.schema.fields().len()).collect(),
             layout: layout.clone(),
             tests: Vec::new(),
+            filter: None,
             cached: false,
         }
     }
@@ -42,12 +46,17 @@ impl RunReader {
     /// Reads the aggregates at ascending positions, through the cache. Revisions need the first, which is the row count.
     pub fn selecting(layout: &Layout, aggregates: &[usize]) -> Result<Self> {
         let (layout, columns) = layout.select(aggregates)?;
-        Ok(Self { layout, columns: columns.into(), tests: Vec::new(), cached: true })
+        Ok(Self { layout, columns: columns.into(), tests: Vec::new(), filter: None, cached: true })
     }
 
     /// Reads only the groups whose keys pass.
     pub fn passing(self, filter: Option<Arc<dyn PhysicalExpr>>) -> Self {
         self.keeping(filter.map(passes))
+    }
+
+    /// Like [`Self::passing`], for a filter that may fail.
+    pub(super) fn filtered_by(self, filter: Option<Arc<dyn PhysicalExpr>>) -> Self {
+        Self { filter: filter.map(passes), ..self }
     }
 
     pub fn keeping(mut self, test: Option<Test>) -> Self {
@@ -77,7 +86,32 @@ impl RunReader {
     /// The states of runs of one place, given oldest first. For a revision, which older runs will
     /// be read with, the rows that replace stay marked.
     pub fn merge(&self, runs: &[Arc<Piece>], giving: Role, memory: MemoryReservation) -> Result<Batches> {
-        merge(&self.layout, runs.iter().map(|run| (self.read(run), run.role)).collect(), giving, memory)
+        let Some(filter) = self.filter.clone() else {
+            return merge(&self.layout, runs.iter().map(|run| (self.read(run), run.role)).collect(), giving, memory);
+        };
+        // The filter may fail on a group that a later run removes. That batch then goes through, to be filtered once merged.
+        let has_failed = Arc::new(AtomicBool::new(false));
+        let (early, failed) = (Arc::clone(&filter), Arc::clone(&has_failed));
+        let early: Test = Arc::new(move |batch| {
+            early(batch).or_else(|_| {
+                failed.store(true, Ordering::Relaxed);
+                Ok(BooleanArray::from(vec![true; batch.num_rows()]))
+            })
+        });
+        let merged = merge(
+            &self.layout,
+            runs.iter().map(|run| (filtered(self.read(run), Arc::clone(&early)), run.role)).collect(),
+            giving,
+            memory,
+        )?;
+        let late = move |batch: RecordBatch| {
+            if has_failed.load(Ordering::Relaxed) {
+                Ok(filter_record_batch(&batch, &filter(&batch)?)?)
+            } else {
+                Ok(batch)
+            }
+        };
+        Ok(merged.map(move |batch| late(batch?)).boxed())
     }
 }
 

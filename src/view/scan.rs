@@ -73,7 +73,7 @@ impl RunScanExec {
         Self {
             view: name.to_owned(),
             properties: exec::properties(EquivalenceProperties::new(Arc::clone(&reader.layout.schema)), segments.len()),
-            reader: reader.passing(filter.as_ref().map(|filter| Arc::clone(&filter.expr))),
+            reader: reader.filtered_by(filter.as_ref().map(|filter| Arc::clone(&filter.expr))),
             analyzed: stored.and_then(|stored| stored.statistics.clone()),
             filter,
             segments,

@@ -20,6 +20,8 @@ use crate::rollup::{Derived, Rollup, compile_call, state_column};
 pub struct Shape {
     pub schema: SchemaRef,
     pub outputs: Vec<Output>,
+    /// Whether it gives states to merge further. With no keys and no rows there is then no group.
+    pub is_partial: bool,
 }
 
 #[derive(Clone)]
@@ -91,7 +93,7 @@ impl Shape {
             }));
             factories.push(Some(factory));
         }
-        Ok((Self { schema: Arc::new(Schema::new(fields)), outputs }, factories))
+        Ok((Self { schema: Arc::new(Schema::new(fields)), outputs, is_partial: is_packed }, factories))
     }
 
     /// The shape of some of its columns, for a layout of only the aggregates that they need, and the first if `with_count`.
@@ -105,7 +107,7 @@ impl Shape {
         let wanted =
             finishes.iter().map(|finish| finish.stored).chain(with_count.then_some(0)).sorted().dedup().collect_vec();
         finishes.iter_mut().for_each(|finish| finish.stored = wanted.partition_point(|other| *other < finish.stored));
-        Ok((Self { schema: Arc::new(self.schema.project(columns)?), outputs }, wanted))
+        Ok((Self { schema: Arc::new(self.schema.project(columns)?), outputs, is_partial: self.is_partial }, wanted))
     }
 
     /// Turns batches of `layout` into batches of this shape.
@@ -119,7 +121,7 @@ impl Shape {
         let aggregators: Vec<Option<Box<dyn Aggregator>>> = self.outputs.iter().map(aggregator).try_collect()?;
         let (shape, layout) = (self.clone(), layout.clone());
         Ok(move |states: &RecordBatch| {
-            let column = |((output, aggregator), field): ((&Output, &Option<Box<dyn Aggregator>>), &FieldRef)| {
+            let column = |(output, aggregator, field): (&Output, &Option<Box<dyn Aggregator>>, &FieldRef)| {
                 let values = match (output, aggregator) {
                     (Output::Aggregate(finish), Some(aggregator)) => finish.apply(
                         &states.columns()[layout.aggregates[finish.stored].columns.clone()],
@@ -130,8 +132,9 @@ impl Shape {
                 // A key may be in another zone. And physical and logical planning can disagree on a list item's name.
                 Ok(if values.data_type() == field.data_type() { values } else { cast(&values, field.data_type())? })
             };
-            let columns =
-                shape.outputs.iter().zip(&aggregators).zip(shape.schema.fields()).map(column).collect::<Result<_>>()?;
+            let columns = itertools::izip!(&shape.outputs, &aggregators, shape.schema.fields())
+                .map(column)
+                .collect::<Result<_>>()?;
             Ok(batch_of(&shape.schema, columns, states.num_rows())?)
         })
     }

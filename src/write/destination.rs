@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use futures::future::BoxFuture;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt};
 
 use super::change::{Change, Keys};
 use super::commit::Step;
@@ -69,13 +69,8 @@ impl Destination {
                     let rows = append.parts.iter().map(|part| part.rows).sum();
                     return Ok((Change::new(append, Removal::default(), Keys::NotNew), rows));
                 }
-                let first = Chunker::new(
-                    &self.engine,
-                    stream::select_all(inputs).boxed(),
-                    self.table.positions(&self.table.primary_key),
-                )
-                .next()
-                .await?;
+                let first =
+                    Chunker::new(&self.engine, inputs, self.table.positions(&self.table.primary_key)).next().await?;
                 if self.transaction.is_none() && matches!(on_conflict, OnConflict::Update(_)) {
                     _updating = Some(self.engine.updaters.alone(self.table.id).await);
                 }

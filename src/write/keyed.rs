@@ -10,7 +10,7 @@ use arrow::compute::{concat_batches, filter_record_batch};
 use arrow::util::display::array_value_to_string;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::execution::memory_pool::MemoryReservation;
-use futures::stream::{self, Fuse};
+use futures::stream::{self, BoxStream, Fuse};
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
@@ -34,46 +34,65 @@ pub(super) struct Chunk {
     keys: KeySet,
     /// `None` if this is the last chunk.
     rest: Option<Chunker>,
-    _memory: MemoryReservation,
+    _memory: Vec<MemoryReservation>,
 }
 
+/// A large chunk comes from one input, so that keys which follow time stay together and rule each other's blocks out.
 pub(super) struct Chunker {
-    input: Fuse<Batches>,
+    input: Fuse<BoxStream<'static, Result<(usize, RecordBatch)>>>,
+    /// Each input's rows that are in no chunk yet.
+    waiting: Vec<(Vec<RecordBatch>, MemoryReservation)>,
+    is_first: bool,
     /// Where the input has the key's columns.
     key: Vec<usize>,
     limit: usize,
-    memory: MemoryReservation,
 }
 
 impl Chunker {
-    pub fn new(engine: &Engine, input: Batches, key: Vec<usize>) -> Self {
-        let cut = |batch: RecordBatch| {
-            let starts = (0..batch.num_rows()).step_by(BATCH_ROWS);
-            stream::iter(starts.map(move |start| Ok(batch.slice(start, BATCH_ROWS.min(batch.num_rows() - start)))))
+    pub fn new(engine: &Engine, inputs: Vec<Batches>, key: Vec<usize>) -> Self {
+        let cut = |(at, input): (usize, Batches)| {
+            let cut = move |batch: RecordBatch| {
+                let starts = (0..batch.num_rows()).step_by(BATCH_ROWS);
+                stream::iter(
+                    starts.map(move |start| Ok((at, batch.slice(start, BATCH_ROWS.min(batch.num_rows() - start))))),
+                )
+            };
+            input.map_ok(cut).try_flatten().boxed()
         };
         let memory = engine.storage.files().memory();
         Self {
-            input: input.map_ok(cut).try_flatten().boxed().fuse(),
+            waiting: inputs.iter().map(|_| (Vec::new(), memory.reserve("Runfold primary keys"))).collect(),
+            input: stream::select_all(inputs.into_iter().enumerate().map(cut)).boxed().fuse(),
+            is_first: true,
             key,
             limit: memory.checkpoint_bytes(),
-            memory: memory.reserve("Runfold primary keys"),
         }
     }
 
     /// `None` if there are no more rows.
     pub async fn next(mut self) -> Result<Option<Chunk>> {
         const KEY_SET_BYTES: usize = 16;
-        let (mut batches, memory) = (Vec::new(), self.memory.new_empty());
-        while memory.size() < self.limit
-            && let Some(batch) = self.input.try_next().await?
+        let is_full = |waiting: &[(_, MemoryReservation)]| {
+            let sizes = || waiting.iter().map(|(_, memory)| memory.size());
+            sizes().any(|size| size >= self.limit) || sizes().sum::<usize>() >= 2 * self.limit
+        };
+        while !is_full(&self.waiting)
+            && let Some((at, batch)) = self.input.try_next().await?
         {
-            memory.try_grow(batch_bytes(&batch) + KEY_SET_BYTES * batch.num_rows())?;
-            batches.push(batch);
+            self.waiting[at].1.try_grow(batch_bytes(&batch) + KEY_SET_BYTES * batch.num_rows())?;
+            self.waiting[at].0.push(batch);
         }
+        let is_whole = std::mem::take(&mut self.is_first) && self.input.is_done();
+        let fullest = self.waiting.iter().position_max_by_key(|(_, memory)| memory.size());
+        let taken = self.waiting.iter_mut().enumerate().filter(|(at, _)| is_whole || Some(*at) == fullest);
+        let (batches, memory): (Vec<_>, Vec<_>) =
+            taken.map(|(_, (batches, memory))| (std::mem::take(batches), memory.take())).unzip();
+        let batches = batches.concat();
         let Some(first) = batches.first() else { return Ok(None) };
         let rows = concat_batches(first.schema_ref(), &batches)?;
         let keys = KeySet::new(rows.project(&self.key)?.columns(), rows.num_rows())?;
-        Ok(Some(Chunk { rows, keys, rest: (!self.input.is_done()).then_some(self), _memory: memory }))
+        let has_more = !self.input.is_done() || self.waiting.iter().any(|(batches, _)| !batches.is_empty());
+        Ok(Some(Chunk { rows, keys, rest: has_more.then_some(self), _memory: memory }))
     }
 }
 
@@ -103,7 +122,7 @@ fn duplicate(kind: ErrorKind, table: &TableDef, keys: &KeySet, row: usize) -> Er
 pub(super) async fn check_unique(engine: &Engine, table: &Table, parts: &Pieces, kind: ErrorKind) -> Result<()> {
     let (def, key) = (&table.def, Projection::of(&table.def, &table.def.primary_key)?);
     let input = read_parts(parts.clone(), &table.dead, key.clone(), BATCH_ROWS).map_ok(|(_, keys)| keys).boxed();
-    let mut next = Chunker::new(engine, input, (0..def.primary_key.len()).collect()).next().await?;
+    let mut next = Chunker::new(engine, vec![input], (0..def.primary_key.len()).collect()).next().await?;
     while let Some(Chunk { keys, rest, .. }) = next {
         let found = find_by_key(def, table.parts.iter().cloned().collect(), &[&table.dead], &keys, &key).await?;
         if let Some(row) = found.keys.into_iter().duplicates().next() {

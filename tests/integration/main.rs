@@ -9,6 +9,7 @@ mod commits;
 mod damage;
 mod faults;
 mod files;
+mod large_batches;
 mod object_storage;
 mod processes;
 mod retention;

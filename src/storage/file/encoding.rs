@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, new_null_array};
-use arrow::datatypes::{DataType, Field, IntervalUnit, Schema, SchemaRef};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, new_null_array};
+use arrow::datatypes::{DataType, Decimal128Type, Field, Int64Type, IntervalUnit, Schema, SchemaRef};
 use hashbrown::HashSet;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
@@ -77,6 +77,7 @@ pub fn properties(sample: &RecordBatch, smallest: bool) -> Result<WriterProperti
         .set_compression(for_others);
     for (field, column) in sample.schema_ref().fields().iter().zip(sample.columns()) {
         let path = || ColumnPath::from(field.name().as_str());
+        let sample = || column.slice(0, column.len().min(SAMPLE_ROWS));
         match field.data_type() {
             DataType::LargeBinary => {
                 settings = settings
@@ -88,11 +89,17 @@ pub fn properties(sample: &RecordBatch, smallest: bool) -> Result<WriterProperti
                 let plain = if narrow.is_floating() { Encoding::PLAIN } else { Encoding::DELTA_BINARY_PACKED };
                 settings = settings
                     .set_column_compression(path(), for_numbers)
-                    .set_column_dictionary_enabled(
-                        path(),
-                        dictionary_pays(&column.slice(0, column.len().min(SAMPLE_ROWS)))?,
-                    )
+                    .set_column_dictionary_enabled(path(), dictionary_pays(&sample())?)
                     .set_column_encoding(path(), plain);
+            }
+            DataType::Utf8View => {
+                settings = settings.set_column_dictionary_enabled(path(), repeats(sample().as_string_view().iter()))
+            }
+            DataType::Decimal128(..=18, _) => {
+                let values = sample().as_primitive::<Decimal128Type>().unary::<_, Int64Type>(|value| value as i64);
+                settings = settings
+                    .set_column_dictionary_enabled(path(), dictionary_pays(&(Arc::new(values) as ArrayRef))?)
+                    .set_column_encoding(path(), Encoding::DELTA_BINARY_PACKED);
             }
             _ => {}
         }
@@ -107,6 +114,11 @@ fn dictionary_pays(sample: &ArrayRef) -> Result<bool> {
     if widest_step < 1 << 16 && !sample.data_type().is_floating() {
         return Ok(false);
     }
-    let mut distinct = HashSet::new();
-    Ok(values.iter().all(|value| !distinct.insert(*value) || 2 * distinct.len() <= values.len()))
+    Ok(repeats(values.iter()))
+}
+
+/// Whether at most half of the values are distinct.
+fn repeats(mut values: impl ExactSizeIterator<Item = impl std::hash::Hash + Eq>) -> bool {
+    let (mut distinct, count) = (HashSet::new(), values.len());
+    values.all(|value| !distinct.insert(value) || 2 * distinct.len() <= count)
 }

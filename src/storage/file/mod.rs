@@ -3,7 +3,10 @@
 //! The footer holds a CRC-32 for each 64 KiB before it, and the commit that names a file holds the
 //! footer's own. So any range can be verified, and [`DataFile`] verifies every one that it reads.
 
+mod builder;
+mod chunk;
 mod encoding;
+mod pages;
 mod prune;
 mod reader;
 mod writer;

@@ -3,22 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
-use arrow::datatypes::{Float32Type, Float64Type, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use datafusion::execution::memory_pool::MemoryReservation;
 use futures::{Stream, TryStreamExt};
-use itertools::Itertools;
-use parquet::arrow::ArrowWriter;
-use parquet::file::metadata::KeyValue;
 use tokio::task::JoinHandle;
-use uuid::Uuid;
 
-use super::{Block, CHECKSUM_SPAN, CHECKSUMS_KEY, DataFile, FORMAT_KEY, FileInfo, Files, NANS_KEY, encoding};
+use super::builder::FileBuilder;
+use super::{Block, DataFile, Files, encoding};
 use crate::arrays::{HashIndex, batch_bytes, compact_batch, retype_batch};
 use crate::catalog::Id;
 use crate::error::{Error, ErrorKind, Result};
-use crate::storage::layout::FORMAT_VERSION;
 use crate::storage::{Body, Piece, Pieces, Place, Role};
 
 /// Parquet numbers a file's row groups in 16 bits, and a long footer is slow to open.
@@ -42,12 +38,6 @@ struct Draft {
     bytes: u64,
 }
 
-struct OpenFile {
-    id: Uuid,
-    parquet: ArrowWriter<Vec<u8>>,
-    nans: Vec<String>,
-}
-
 /// Files written so far are deleted unless the pieces from [`Self::finish`] are committed.
 pub struct PieceWriter {
     files: Arc<Files>,
@@ -58,7 +48,7 @@ pub struct PieceWriter {
     schema: SchemaRef,
     drafts: BTreeMap<Place, Draft>,
     sealed: Vec<(Place, Draft)>,
-    open: Option<OpenFile>,
+    open: Option<FileBuilder>,
     written: Vec<Arc<DataFile>>,
     /// The previous file goes to the store while the next is encoded.
     upload: Option<JoinHandle<Result<()>>>,
@@ -137,9 +127,7 @@ impl PieceWriter {
         {
             self.write_block(fullest).await?;
         }
-        Ok(self
-            .memory
-            .try_resize(self.waiting_bytes + self.open.as_ref().map_or(0, |open| open.parquet.bytes_written()))?)
+        Ok(self.memory.try_resize(self.waiting_bytes + self.open.as_ref().map_or(0, FileBuilder::bytes))?)
     }
 
     /// Ends the place's current piece. Its next rows start another.
@@ -182,21 +170,14 @@ impl PieceWriter {
         }
         let open = match &mut self.open {
             Some(open) => open,
-            closed => {
-                let parquet = ArrowWriter::try_new(
-                    Vec::with_capacity(2 * draft.waiting_bytes),
-                    Arc::clone(&self.schema),
-                    Some(encoding::properties(&batches[0], self.smallest)?),
-                )?;
-                closed.insert(OpenFile { id: Uuid::new_v4(), parquet, nans: Vec::new() })
-            }
+            closed => closed.insert(FileBuilder::new(
+                &batches[0],
+                self.smallest,
+                (4 * draft.waiting_bytes).min(self.files.memory().writer_bytes() + draft.waiting_bytes),
+            )?),
         };
-        let (row_group, bytes_before) = (open.parquet.flushed_row_groups().len(), open.parquet.bytes_written());
-        batches.iter().try_for_each(|batch| open.parquet.write(batch))?;
-        open.parquet.flush()?;
-        let with_nan =
-            (0..self.schema.fields().len()).filter(|&column| batches.iter().any(|batch| has_nan(batch.column(column))));
-        open.nans.extend(with_nan.map(|column| format!("{row_group}:{column}")));
+        let (row_group, bytes_before) = (open.blocks(), open.bytes());
+        open.add_block(&batches)?;
         if !self.role.is_part() {
             // A new run is about to be read, by queries or by a merge.
             for (column, values) in compact_batch(&batches[0])?.columns().iter().enumerate() {
@@ -205,9 +186,9 @@ impl PieceWriter {
         }
         draft.blocks.push((self.written.len(), row_group));
         draft.rows += std::mem::take(&mut draft.waiting_rows) as u64;
-        draft.bytes += (open.parquet.bytes_written() - bytes_before) as u64;
+        draft.bytes += (open.bytes() - bytes_before) as u64;
         self.waiting_bytes -= std::mem::take(&mut draft.waiting_bytes);
-        if open.parquet.bytes_written() >= self.files.memory().writer_bytes() || row_group + 1 == MAX_BLOCKS_PER_FILE {
+        if open.bytes() >= self.files.memory().writer_bytes() || row_group + 1 == MAX_BLOCKS_PER_FILE {
             self.close_file().await?;
         }
         // Encoding is long work, and queries share these threads.
@@ -216,36 +197,19 @@ impl PieceWriter {
     }
 
     async fn close_file(&mut self) -> Result<()> {
-        let Some(OpenFile { id, mut parquet, nans }) = self.open.take() else { return Ok(()) };
+        let Some(open) = self.open.take() else { return Ok(()) };
         if self.files.read_only {
             return Err(Error::new(
                 ErrorKind::Limit,
                 "this needs more memory than the limit allows a read-only database",
             ));
         }
-        parquet.sync().map_err(parquet::errors::ParquetError::from)?;
-        let footer_start = parquet.inner().len();
-        let checksums =
-            parquet.inner().chunks(CHECKSUM_SPAN).flat_map(|span| crc32fast::hash(span).to_le_bytes()).collect_vec();
-        for (key, value) in [
-            (FORMAT_KEY, FORMAT_VERSION.to_string()),
-            (CHECKSUMS_KEY, hex::encode(checksums)),
-            (NANS_KEY, nans.join(" ")),
-        ] {
-            parquet.append_key_value_metadata(KeyValue::new(key.to_owned(), value));
-        }
-        let mut bytes = parquet.into_inner()?;
+        let (info, mut bytes) = open.finish()?;
         if self.files.store().is_memory() {
             bytes.shrink_to_fit();
         }
-        let footer_checksum = crc32fast::hash(&bytes[footer_start..]);
         self.await_upload().await?;
-        let file = self.files.handle(FileInfo {
-            id,
-            size: bytes.len() as u64,
-            footer_start: footer_start as u64,
-            footer_checksum,
-        });
+        let file = self.files.handle(info);
         self.written.push(Arc::clone(&file));
         // The task outlives a cancelled statement and holds the file, which is then deleted after it exists.
         self.upload = Some(tokio::spawn(async move { file.files.store().put(&file.name(), bytes.into()).await }));
@@ -258,14 +222,4 @@ impl PieceWriter {
             None => Ok(()),
         }
     }
-}
-
-fn has_nan(column: &ArrayRef) -> bool {
-    let doubles = column
-        .as_primitive_opt::<Float64Type>()
-        .is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()));
-    doubles
-        || column
-            .as_primitive_opt::<Float32Type>()
-            .is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()))
 }

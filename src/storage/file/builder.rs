@@ -1,0 +1,111 @@
+//! One data file being built in memory, a block at a time.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::datatypes::{Float32Type, Float64Type, SchemaRef};
+use itertools::Itertools;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::{ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::KeyValue;
+use parquet::file::writer::SerializedFileWriter;
+use uuid::Uuid;
+
+use super::{CHECKSUM_SPAN, CHECKSUMS_KEY, FORMAT_KEY, FileInfo, NANS_KEY, chunk, encoding};
+use crate::error::Result;
+use crate::storage::layout::FORMAT_VERSION;
+
+pub struct FileBuilder {
+    pub id: Uuid,
+    schema: SchemaRef,
+    parquet: SerializedFileWriter<Vec<u8>>,
+    columns: ArrowRowGroupWriterFactory,
+    /// Whether to leave every column to the parquet crate, which compresses.
+    smallest: bool,
+    nans: Vec<String>,
+}
+
+impl FileBuilder {
+    /// Encodings are chosen from `sample`, which has the file's schema.
+    pub fn new(sample: &RecordBatch, smallest: bool, capacity: usize) -> Result<Self> {
+        let writer = ArrowWriter::try_new(
+            Vec::with_capacity(capacity),
+            sample.schema(),
+            Some(encoding::properties(sample, smallest)?),
+        )?;
+        let (parquet, columns) = writer.into_serialized_writer()?;
+        Ok(Self { id: Uuid::new_v4(), schema: sample.schema(), parquet, columns, smallest, nans: Vec::new() })
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.parquet.flushed_row_groups().len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.parquet.bytes_written()
+    }
+
+    pub fn add_block(&mut self, batches: &[RecordBatch]) -> Result<()> {
+        let (block, leaves, properties) =
+            (self.blocks(), self.parquet.schema_descr().clone(), Arc::clone(self.parquet.properties()));
+        let mut writers =
+            leaves.columns().iter().zip(self.columns.create_column_writers(block)?).enumerate().peekable();
+        let mut row_group = self.parquet.next_row_group()?;
+        for (column, field) in self.schema.fields().iter().enumerate() {
+            let arrays = batches.iter().map(|batch| batch.column(column)).collect_vec();
+            self.nans.extend(arrays.iter().any(|array| has_nan(array)).then(|| format!("{block}:{column}")));
+            let own = writers.peeking_take_while(|(leaf, _)| leaves.get_column_root_idx(*leaf) == column);
+            let (descriptions, mut writers): (Vec<_>, Vec<_>) = own.map(|(_, leaf)| leaf).unzip();
+            if let ([flat], false) = (&descriptions[..], self.smallest)
+                && let Some((bytes, close)) = chunk::encode(flat, &arrays, properties.dictionary_enabled(flat.path()))?
+            {
+                row_group.append_column(&bytes, close)?;
+                continue;
+            }
+            for array in arrays {
+                writers
+                    .iter_mut()
+                    .zip(compute_leaves(field, array)?)
+                    .try_for_each(|(writer, leaf)| writer.write(&leaf))?;
+            }
+            writers.into_iter().try_for_each(|writer| writer.close()?.append_to_row_group(&mut row_group))?;
+        }
+        row_group.close()?;
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<(FileInfo, Vec<u8>)> {
+        self.parquet.flush().map_err(ParquetError::from)?;
+        let footer_start = self.parquet.inner().len();
+        let checksums = self
+            .parquet
+            .inner()
+            .chunks(CHECKSUM_SPAN)
+            .flat_map(|span| crc32fast::hash(span).to_le_bytes())
+            .collect_vec();
+        for (key, value) in [
+            (FORMAT_KEY, FORMAT_VERSION.to_string()),
+            (CHECKSUMS_KEY, hex::encode(checksums)),
+            (NANS_KEY, self.nans.join(" ")),
+        ] {
+            self.parquet.append_key_value_metadata(KeyValue::new(key.to_owned(), value));
+        }
+        let bytes = self.parquet.into_inner()?;
+        let footer_checksum = crc32fast::hash(&bytes[footer_start..]);
+        Ok((
+            FileInfo { id: self.id, size: bytes.len() as u64, footer_start: footer_start as u64, footer_checksum },
+            bytes,
+        ))
+    }
+}
+
+fn has_nan(column: &ArrayRef) -> bool {
+    let doubles = column
+        .as_primitive_opt::<Float64Type>()
+        .is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()));
+    doubles
+        || column
+            .as_primitive_opt::<Float32Type>()
+            .is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()))
+}

@@ -1,0 +1,122 @@
+//! Encoding and grouping take other paths when batches are large. Stock DataFusion over the same batches is the judge.
+
+use std::sync::Arc;
+
+use rand::prelude::*;
+use runfold::Database;
+use runfold::arrow::array::{
+    ArrayRef, Decimal128Array, Float64Array, Int32Array, Int64Array, RecordBatch, StringViewArray, UInt64Array,
+};
+use runfold::arrow::compute::{cast, concat_batches};
+use runfold::arrow::datatypes::{DataType, TimeUnit};
+use runfold::datafusion::datasource::MemTable;
+use runfold::datafusion::prelude::SessionContext;
+
+use crate::support::{assert_mentions, assert_sound, batches, error, joined, number, rounds, run};
+
+const COLUMNS: [&str; 7] = ["i", "l", "u", "ts", "d", "s", "x"];
+
+/// Values of one of the shapes that the encodings and the grouping tell apart.
+fn numbers(rng: &mut StdRng, rows: usize) -> Vec<Option<i64>> {
+    let (shape, null_share) = (rng.random_range(0..8), *[0.0, 0.0, 0.1, 1.0].choose(rng).unwrap());
+    let (start, bits) = (*[0, -7, 5000, i64::MIN, i64::MAX - 100].choose(rng).unwrap(), rng.random_range(0..64));
+    let value = |row: i64| {
+        let value = match shape {
+            0 => 0,
+            1 => row % 300,
+            2 => -row / 100,
+            3 => row / 700 * 3_600_000_000,
+            4 => rng.random_range(0..20),
+            5 => rng.random_range(0..20) << 40,
+            6 => rng.random::<i64>() >> bits,
+            _ => *[0, -1, i64::MIN, i64::MAX].choose(rng).unwrap(),
+        };
+        (!rng.random_bool(null_share)).then_some(start.wrapping_add(value))
+    };
+    (0..rows as i64).map(value).collect()
+}
+
+fn rows(rng: &mut StdRng, first: i64, rows: usize) -> RecordBatch {
+    let mut values = || numbers(rng, rows).into_iter();
+    let text =
+        |value: i64| if value % 3 == 0 { format!("a long value, ü{value}") } else { (value % 1000).to_string() };
+    let times = Int64Array::from_iter(values().map(|value| Some(value? % (1 << 52))));
+    let decimals = Decimal128Array::from_iter(values().map(|value| Some(i128::from(value? % 10i64.pow(18)))));
+    let columns: [ArrayRef; 7] = [
+        Arc::new(Int32Array::from_iter(values().map(|value| Some((value? ^ value? >> 32) as i32)))),
+        Arc::new(Int64Array::from_iter(values())),
+        Arc::new(UInt64Array::from_iter(values().map(|value| Some(value? as u64)))),
+        cast(&times, &DataType::Timestamp(TimeUnit::Microsecond, None)).unwrap(),
+        Arc::new(decimals.with_precision_and_scale(18, 2).unwrap()),
+        Arc::new(StringViewArray::from_iter(values().map(|value| value.map(text)))),
+        Arc::new(Float64Array::from_iter(values().map(|value| Some(value? as f64 / 8.0)))),
+    ];
+    let ids: ArrayRef = Arc::new(Int64Array::from_iter_values(first..first + rows as i64));
+    let named = COLUMNS.into_iter().zip(columns).chain([("id", ids)]);
+    RecordBatch::try_from_iter_with_nullable(named.map(|(name, values)| (name, values, name != "id"))).unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_bounds_and_groups_are_those_of_the_input() {
+    for seed in 0..rounds(8, 500) {
+        let (mut rng, mut input, mut count) = (StdRng::seed_from_u64(seed), Vec::new(), 0);
+        while count < 24_000 {
+            // Slices, whose NULLs start inside a byte.
+            let size = *[3, 260, 1027, 4099, 8195].choose(&mut rng).unwrap();
+            let batch = rows(&mut rng, count, size).slice(2, size - 2);
+            input.extend(std::iter::repeat_n(batch, rng.random_range(1..3)));
+            count += size as i64;
+        }
+        let (db, stock) = (Database::in_memory().await.unwrap(), SessionContext::new());
+        stock
+            .register_table("t", Arc::new(MemTable::try_new(input[0].schema(), vec![input.clone()]).unwrap()))
+            .unwrap();
+        run(&db, "CREATE TABLE t (i INT, l BIGINT, u BIGINT UNSIGNED, ts TIMESTAMP, d DECIMAL(18, 2), s TEXT, x DOUBLE, id BIGINT NOT NULL)").await;
+        let mut pairs = Vec::new();
+        for view in 0..6 {
+            let keys = COLUMNS.choose_multiple(&mut rng, 1 + view / 2).copied().collect::<Vec<_>>().join(", ");
+            let query = format!("SELECT {keys}, count(*), sum(id) FROM t GROUP BY {keys}");
+            run(&db, &format!("CREATE VIEW v{view} WITH (CONTINUOUS) AS {query}")).await;
+            pairs.push((format!("SELECT * FROM v{view}"), query));
+        }
+        db.append("t", input.clone()).await.unwrap();
+        assert!(number(&db, "SELECT count(*) FROM t").await > 20_000);
+        // A bound that is too tight would have the block with the extreme passed over.
+        for (column, end) in COLUMNS.iter().flat_map(|column| [(column, "min"), (column, "max")]) {
+            let found = stock.sql(&format!("SELECT {end}({column}) FROM t")).await.unwrap().collect().await.unwrap();
+            let value = joined(&found).remove(0);
+            let test = match value.as_str() {
+                "NULL" => "IS NULL".to_owned(),
+                _ => format!("= arrow_cast('{value}', '{}')", found[0].column(0).data_type()),
+            };
+            let query = format!("SELECT count(*) FROM t WHERE {column} {test}");
+            pairs.push((query.clone(), query));
+        }
+        for (own, query) in pairs {
+            let (mut got, mut expected) =
+                (run(&db, &own).await, joined(&stock.sql(&query).await.unwrap().collect().await.unwrap()));
+            got.sort();
+            expected.sort();
+            assert!(got == expected, "seed {seed}: {query}");
+        }
+        let whole =
+            |batches: Vec<RecordBatch>| concat_batches(batches[0].schema_ref(), &batches).unwrap().columns().to_vec();
+        let expected = stock.sql("SELECT * FROM t ORDER BY id").await.unwrap().collect().await.unwrap();
+        assert!(whole(batches(&db, "SELECT * FROM t ORDER BY id").await) == whole(expected), "seed {seed}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn keys_are_unique_across_the_chunks_of_several_inputs() {
+    let db = Database::builder().memory_limit(64 << 20).open(runfold::Location::Memory).await.unwrap();
+    let insert = |second_start: i64| {
+        format!(
+            "INSERT INTO t SELECT * FROM generate_series(1, 200000) UNION ALL SELECT * FROM generate_series({second_start}, 300000)"
+        )
+    };
+    run(&db, "CREATE TABLE t (k BIGINT PRIMARY KEY); CREATE VIEW v WITH (CONTINUOUS) AS SELECT count(*) FROM t").await;
+    assert_mentions(error(&db, &insert(200_000)).await, "duplicate key (k) = (200000)");
+    assert_eq!(number(&db, &insert(200_001)).await, 300_000);
+    assert_eq!(number(&db, "SELECT * FROM v").await, 300_000);
+    assert_sound(&db).await;
+}
