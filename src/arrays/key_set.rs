@@ -34,9 +34,9 @@ fn hashed(columns: &[ArrayRef], rows: usize) -> Result<(Vec<ArrayRef>, Vec<u64>)
     Ok((columns, hashes))
 }
 
-/// The hash table reads both ends of a hash.
+/// The hash table picks a bucket by the low bits, and tells its neighbours apart by the top ones.
 fn spread(hash: u64) -> u64 {
-    hash | hash << (64 - POSITION_BITS)
+    hash ^ hash << POSITION_BITS
 }
 
 /// The distinct keys of some rows.

@@ -7,5 +7,7 @@ mod reshape;
 
 pub use hash::stable_hashes;
 pub use key_set::{HashIndex, KeySet, comparator};
-pub use ordinal::{canonical_floats, float_ordinal, from_ordinals, has_floats, has_ordinals, ordinal_float, ordinals};
+pub use ordinal::{
+    canonical_floats, float_bounds, float_ordinal, from_ordinals, has_floats, has_ordinals, ordinal_float, ordinals,
+};
 pub use reshape::{batch_bytes, batch_of, compact, compact_batch, map_leaf_types, nullable, retype, retype_batch};

@@ -3,6 +3,7 @@
 //! Queries are DataFusion's, bent toward PostgreSQL where DataFusion would give a wrong or surprising
 //! answer: [`syntax`] rewrites the parsed statement, and [`semantics`] the plan.
 
+mod grouping_sets;
 mod limits;
 mod names;
 mod parse;
@@ -26,6 +27,7 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::sql::parser::Statement as DataFusionStatement;
 use datafusion::sql::sqlparser::ast;
 
+pub use self::grouping_sets::may_claim_order;
 pub use self::limits::MAX_SQL_BYTES;
 pub use self::parse::{
     Alter, AlterStep, CopyFrom, CreateTable, CreateView, Job, Options, PartitionBy, Statement, TableClauses,

@@ -8,9 +8,11 @@ use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 use datafusion::logical_expr::planner::TypePlanner;
 use datafusion::optimizer::{Analyzer, Optimizer, OptimizerRule};
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast::{DataType as SqlType, TimezoneInfo};
 
+use super::grouping_sets::ForgetBeforeGroupingSets;
 use super::semantics::{DistinctToGroupBy, FloatKeys, MICROSECOND_TIMES, SAFE_EVALUATION, WholeRowDistinctOn};
 use super::series::AnyWidth;
 use crate::error::{Result, refuse};
@@ -55,12 +57,15 @@ pub fn session_state(
         .filter(|rule| rule.name() == DistinctToGroupBy.name())
         .for_each(|rule| *rule = Arc::new(DistinctToGroupBy));
     optimizer.push(Arc::new(FloatKeys));
+    let mut physical = PhysicalOptimizer::new().rules;
+    physical.insert(0, Arc::new(ForgetBeforeGroupingSets));
     let mut builder = builder
         .with_config(config.clone())
         .with_runtime_env(runtime)
         .with_default_features()
         .with_analyzer_rules(ANALYZER.rules.clone())
         .with_optimizer_rules(optimizer)
+        .with_physical_optimizer_rules(physical)
         .with_type_planner(Arc::new(Microseconds(UTC.into())));
     for function in builder.table_functions().iter_mut().flat_map(|functions| functions.values_mut()) {
         *function = Arc::new(TableFunction::new(function.name().to_owned(), Arc::new(AnyWidth(Arc::clone(function)))));

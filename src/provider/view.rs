@@ -20,8 +20,10 @@ use datafusion::physical_plan::ExecutionPlan;
 
 use super::{Access, TableSource};
 use crate::catalog::ViewDef;
+use crate::dialect::may_claim_order;
 use crate::error::refuse;
 use crate::exec::debug_as_name;
+use crate::rollup::is_key_filter;
 use crate::storage::{Piece, Role, View, prune};
 use crate::table::segment_holding;
 use crate::view::{CompiledView, Demand, Edges, FinalAggregateExec, KeyFilter, RunReader, RunScanExec, Shape, passes};
@@ -119,15 +121,7 @@ impl TableProvider for ViewSource {
     }
 
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
-        // A filter on keys keeps or drops all of a group's states, so it can run before they are merged.
-        let on_keys = |filter: &Expr| {
-            let has_subquery = filter
-                .exists(|expr| Ok(matches!(expr, Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_))));
-            filter.any_column_refs()
-                && !filter.is_volatile()
-                && matches!(has_subquery, Ok(false))
-                && filter.column_refs().into_iter().all(|column| self.key_of(column).is_some())
-        };
+        let on_keys = |filter| is_key_filter(filter, |column| self.key_of(column).is_some());
         Ok(filters
             .iter()
             .map(|filter| {
@@ -194,7 +188,7 @@ impl TableProvider for ViewSource {
         }
         let memory = engine.storage.files().memory().reserve("Runfold view scan");
         let scan = RunScanExec::new(Arc::clone(&pin), (&self.def.name, stored), runs, edges, reader, filter, memory);
-        Ok(Arc::new(FinalAggregateExec::new(scan, shape, view.distribution_keys.is_none())))
+        Ok(Arc::new(FinalAggregateExec::new(scan, shape, view.distribution_keys.is_none(), may_claim_order(session))))
     }
 
     async fn insert_into(

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use chrono::Utc;
 use datafusion::catalog::TableProvider;
+use datafusion::common::TableReference;
 use datafusion::config::ConfigOptions;
-use datafusion::datasource::source_as_provider;
-use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, TableScan};
+use datafusion::datasource::{provider_as_source, source_as_provider};
+use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder, TableScan};
 use itertools::Itertools;
 
 use crate::catalog::ViewDef;
@@ -18,7 +19,7 @@ use crate::error::Result;
 use crate::provider::{TableSource, ViewSource};
 use crate::rollup::{Derived, Normalizer, Rollup, Star, named_as, scan_of, scans};
 use crate::storage::{Snapshot, Table, View};
-use crate::view::{CompiledView, Demand, Shape};
+use crate::view::{CompiledView, Demand, Shape, Yield};
 
 /// With fewer rows than this, a view is read too quickly for its cost to matter.
 const FEW_ROWS: u64 = 50_000;
@@ -30,6 +31,7 @@ struct Candidate {
     table: Arc<dyn TableProvider>,
     /// The rows that it spares, less those that it reads.
     gain: f64,
+    groups: u64,
 }
 
 pub struct Search<'a> {
@@ -53,15 +55,27 @@ impl<'a> Search<'a> {
                 self.try_table(scan, &provider)?;
             }
         }
-        let Some(Candidate { def, view, rollup, table, .. }) = self.best else { return Ok(None) };
+        let Some(Candidate { def, view, rollup, table, groups, .. }) = self.best else { return Ok(None) };
         let Some(source) = table.downcast_ref::<TableSource>() else { return Ok(None) };
         self.notes.into_iter().for_each(|notes| notes.push(format!("{}: used", def.name)));
         let fields = self.grouping.schema.fields();
+        // A small total is quickest with no operator but the scan. A large one is worth DataFusion's threads.
+        let total = rollup.total_filters().filter(|_| groups <= FEW_ROWS);
+        let yields = if total.is_some() { Yield::Total } else { Yield::of(&rollup) };
         let (shape, factories) =
-            Shape::of_rollup(&rollup, &fields[fields.len() - rollup.aggregates.len()..], &table.schema())?;
+            Shape::of_rollup(&rollup, &fields[fields.len() - rollup.aggregates.len()..], &table.schema(), yields)?;
         let demand = Demand { cut: rollup.cut.clone(), nests_from: rollup.nests_from };
         let states = ViewSource::new(source.access.clone(), &def, &view, &shape).standing_in_for_table(demand);
-        let (groups, columns) = rollup.plan(scan_of(&def.name, Arc::new(states))?, &factories)?;
+        let (groups, columns) = match total {
+            Some(filters) => {
+                let (name, source) = (TableReference::bare(&*def.name), provider_as_source(Arc::new(states)));
+                let scan = LogicalPlanBuilder::scan_with_filters(name, source, None, filters)?.build()?;
+                let results =
+                    scan.schema().columns().into_iter().skip(rollup.key_types.len()).map(Expr::Column).collect();
+                (scan, results)
+            }
+            None => rollup.plan(scan_of(&def.name, Arc::new(states))?, &factories)?,
+        };
         named_as(groups, columns, &self.grouping.schema).map(Some)
     }
 
@@ -162,8 +176,14 @@ impl<'a> Search<'a> {
         // Among equals, fewer keys are less work.
         let gain =
             rows as f64 * (1.0 - coverage.edge_share(now)) - groups as f64 - view.layout.key_count as f64 / 100.0;
-        let candidate =
-            Candidate { def: Arc::clone(def), view: Arc::clone(&view), rollup, table: Arc::clone(provider), gain };
+        let candidate = Candidate {
+            def: Arc::clone(def),
+            view: Arc::clone(&view),
+            rollup,
+            table: Arc::clone(provider),
+            gain,
+            groups,
+        };
         let loser = if self.best.as_ref().is_none_or(|best| gain > best.gain) {
             self.best.replace(candidate)
         } else {

@@ -15,5 +15,5 @@ pub use self::bounds::Bounds;
 pub use self::bucket::{Bucket, keeps_values};
 pub use self::matching::{Call, Derived, Rollup, Stored, ignores_repeats, key_column};
 pub use self::normalize::{Normalizer, shown};
-pub use self::plan::{compile_call, named_as, replace_nodes, scan_of, state_column};
+pub use self::plan::{compile_call, is_key_filter, named_as, replace_nodes, scan_of, state_column};
 pub use self::star::{Star, Step, grouping_of, inline, is_of_fact, reads_fact, scans};

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use datafusion::catalog::TableProvider;
-use datafusion::common::tree_node::Transformed;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, TableReference};
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion::logical_expr::utils::{split_conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{Aggregate, Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, Projection, lit};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::aggregate::LoweredAggregateBuilder;
@@ -70,15 +71,51 @@ pub fn replace_nodes(
     Ok(plan.transform_up_with_subqueries(visit)?.data)
 }
 
+/// Whether a view's scan can apply a filter. One on keys keeps or drops all of a group's states, so it can run before they are merged.
+pub fn is_key_filter(filter: &Expr, is_key: impl Fn(&Column) -> bool) -> bool {
+    let needs_plan = filter.exists(|expr| {
+        Ok(matches!(
+            expr,
+            Expr::ScalarSubquery(_)
+                | Expr::InSubquery(_)
+                | Expr::Exists(_)
+                | Expr::SetComparison(_)
+                | Expr::OuterReferenceColumn(..)
+        ))
+    });
+    filter.any_column_refs()
+        && !filter.is_volatile()
+        && matches!(needs_plan, Ok(false))
+        && filter.column_refs().into_iter().all(is_key)
+}
+
 impl Rollup {
+    fn merges_whole_states(&self) -> bool {
+        self.sets.is_none()
+            && self.aggregates.iter().all(|derived| matches!(derived, Derived::Merge { filter: None, .. }))
+    }
+
+    /// If the query is just the total of some of the view's groups, the filters that pick them.
+    pub fn total_filters(&self) -> Option<Vec<Expr>> {
+        let of_step = |step: &Step| match step {
+            Step::Filter(filter) if split_conjunction(filter).into_iter().all(|test| is_key_filter(test, |_| true)) => {
+                Some(split_conjunction_owned(filter.clone()))
+            }
+            _ => None,
+        };
+        let is_total = self.keys.is_empty() && !self.key_types.is_empty() && self.merges_whole_states();
+        is_total
+            .then(|| self.steps.iter().map(of_step).collect::<Option<Vec<_>>>())
+            .flatten()
+            .map(|filters| filters.concat())
+    }
+
     /// Whether each of the query's groups is one of the view's, so that nothing is left to merge.
     pub fn keeps_groups(&self) -> bool {
-        let is_whole = |derived: &Derived| matches!(derived, Derived::Merge { filter: None, .. });
         // Without keys, a filter must still leave one row.
         self.steps.iter().all(|step| matches!(step, Step::Filter(_)) && !self.keys.is_empty())
             && self.key_types.is_empty() == self.keys.is_empty()
-            && self.aggregates.iter().all(is_whole)
-            && self.sets.is_none()
+            && self.merges_whole_states()
             && (0..self.key_types.len()).all(|key| self.keys.contains(&key_column(key)))
     }
 

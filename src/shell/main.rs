@@ -25,7 +25,20 @@ const STACK_BYTES: usize = 64 << 20;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
+/// By default mimalloc returns free memory each second. Having the kernel clear it again takes an eighth of a load's time.
+fn keep_free_memory_longer() {
+    use std::ffi::{c_int, c_long};
+    const PURGE_DELAY: c_int = 15;
+    const MILLISECONDS: c_long = 10_000;
+    unsafe extern "C" {
+        fn mi_option_set_default(option: c_int, value: c_long);
+    }
+    // SAFETY: the signature and the option's number are those of mimalloc.h, and no other thread exists yet.
+    unsafe { mi_option_set_default(PURGE_DELAY, MILLISECONDS) }
+}
+
 fn main() -> ExitCode {
+    keep_free_memory_longer();
     let arguments = Arguments::parse();
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)

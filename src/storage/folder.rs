@@ -5,10 +5,12 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::layout::UNFINISHED;
@@ -169,6 +171,20 @@ impl Folder {
         let read = File::open(&path)
             .and_then(|mut file| file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_to_end(&mut bytes)));
         Ok(absent_as_none(read).map_err(|error| failure(&path, error))?.map(|_| bytes))
+    }
+
+    /// Unlike `object_store`, it does not clear its buffers first, which takes a twentieth of a scan.
+    pub fn read_ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Option<Vec<Bytes>>> {
+        let path = self.root.join(name);
+        let read = |mut file: &File, range: &Range<u64>| {
+            let length = range.end - range.start;
+            let mut bytes = Vec::with_capacity(length as usize);
+            file.seek(SeekFrom::Start(range.start))?;
+            let is_whole = file.take(length).read_to_end(&mut bytes)? as u64 == length;
+            if is_whole { Ok(bytes.into()) } else { Err(io::Error::from(io::ErrorKind::UnexpectedEof)) }
+        };
+        let parts = File::open(&path).and_then(|file| ranges.iter().map(|range| read(&file, range)).collect());
+        absent_as_none(parts).map_err(|error| failure(&path, error))
     }
 
     /// The entries of a subfolder, with their sizes. Empty if it does not exist.

@@ -155,6 +155,10 @@ impl Store {
     }
 
     pub(super) async fn read_ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Option<Vec<Bytes>>> {
+        let (local_name, local_ranges) = (name.to_owned(), ranges.to_vec());
+        if let Some(parts) = self.in_folder(move |folder| folder.read_ranges(&local_name, &local_ranges)).await? {
+            return Ok(parts);
+        }
         found(self.objects.get_ranges(&name.into(), ranges).await)
     }
 

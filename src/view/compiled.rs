@@ -23,7 +23,7 @@ use super::compose::compose;
 use super::feed::{AggregateInputs, Physical};
 use super::merge::{Layout, StateColumns};
 use super::shape::{Output, Shape};
-use super::{Feed, definition};
+use super::{Feed, Yield, definition};
 use crate::catalog::{ColumnId, Definition, TableDef};
 use crate::dialect::{self, CATALOG, SCHEMA};
 use crate::error::{Error, Result, refuse};
@@ -123,7 +123,8 @@ impl CompiledView {
         };
         let joining = star.has_joins().then(|| {
             let rollup = stored.roll_up(&star, &columns, zone).map_err(Error::invalid)?;
-            Shape::of_rollup(&rollup, &fields, &columns).map(|(shape, factories)| (rollup, shape, factories))
+            Shape::of_rollup(&rollup, &fields, &columns, Yield::of(&rollup))
+                .map(|(shape, factories)| (rollup, shape, factories))
         });
         let from_inner = inner.map(|inner| inner.feeding(&state, &feed, &Star { aggregates: calls, ..ingest.clone() }));
 
@@ -276,7 +277,8 @@ impl Compiler<'_> {
             .map(|(at, field)| Field::new(format!("group{at}"), field.data_type().clone(), field.is_nullable()));
         let result = |call: &Expr| Output::result(&layout, calls.iter().take_while(|known| *known != call).count());
         let outputs = (0..keys.len()).map(Output::Key).chain(ingest.aggregates.iter().map(result)).collect();
-        let groups = Shape { schema: Arc::new(Schema::new(group_fields.collect_vec())), outputs, is_partial: false };
+        let groups =
+            Shape { schema: Arc::new(Schema::new(group_fields.collect_vec())), outputs, yields: Yield::Groups };
         let filters = ingest.conditions().map(|filter| self.expr(filter)).try_collect()?;
         Ok((
             Feed {
@@ -321,6 +323,6 @@ fn direct_shape(plan: &LogicalPlan, outputs: &[Option<Expr>], ingest: &Star, gro
     Some(Shape {
         schema: Arc::new(Schema::new(fields.collect_vec())),
         outputs: picks.iter().map(|&at| groups.outputs[at].clone()).collect(),
-        is_partial: false,
+        yields: Yield::Groups,
     })
 }

@@ -17,7 +17,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
 use super::keys::KEY_ORDER;
-use super::{Layout, Output, RunScanExec, Shape, merge};
+use super::{Layout, Output, RunScanExec, Shape, Yield, merge};
 use crate::error::Result;
 use crate::exec::{self, Batches, debug_as_name, operator_basics};
 use crate::storage::Role;
@@ -40,9 +40,9 @@ debug_as_name!(FinalAggregateExec);
 
 impl FinalAggregateExec {
     /// `shape` counts the scan's aggregates, not the view's.
-    pub fn new(scan: RunScanExec, shape: Shape, groups_span_segments: bool) -> Self {
+    pub fn new(scan: RunScanExec, shape: Shape, groups_span_segments: bool, claims_order: bool) -> Self {
         let segments = scan.properties().partitioning.partition_count();
-        let across_segments = groups_span_segments && segments > 1;
+        let across_segments = (groups_span_segments || shape.yields == Yield::Total) && segments > 1;
         // Runs order nested values differently from DataFusion's sort.
         let sorted_column = |key: usize| {
             let at = shape
@@ -52,14 +52,16 @@ impl FinalAggregateExec {
                 .filter(|&at| !shape.schema.field(at).data_type().is_nested())?;
             Some(PhysicalSortExpr::new(Arc::new(Column::new(shape.schema.field(at).name(), at)), KEY_ORDER))
         };
-        let order: Vec<_> = (0..scan.reader.layout.key_count).map_while(sorted_column).collect();
+        let order: Vec<_> =
+            (0..scan.reader.layout.key_count).map_while(sorted_column).filter(|_| claims_order).collect();
         let equivalences = EquivalenceProperties::new_with_orderings(Arc::clone(&shape.schema), [order]);
+        let estimated_groups = if shape.yields == Yield::Total { 0 } else { scan.estimated_groups() };
         Self {
             layout: scan.reader.layout.clone(),
             shape,
             across_segments,
             analyzed: scan.analyzed.clone(),
-            estimated_groups: scan.estimated_groups(),
+            estimated_groups,
             memory: Arc::clone(&scan.memory),
             properties: exec::properties(equivalences, if across_segments { 1 } else { segments }),
             metrics: ExecutionPlanMetricsSet::new(),
@@ -75,9 +77,13 @@ impl FinalAggregateExec {
         };
         let inputs = segments
             .map(|segment| Ok((self.input.execute(segment, Arc::clone(context))?.err_into().boxed(), Role::Run)))
-            .collect::<Result<_>>()?;
+            .collect::<Result<Vec<_>>>()?;
+        if self.shape.yields == Yield::Total {
+            let states = stream::iter(inputs).flat_map(|(states, _)| states).boxed();
+            return Ok(stream::once(self.layout.clone().total(states, self.memory.new_empty())).boxed());
+        }
         let merged = merge(&self.layout, inputs, Role::Run, self.memory.new_empty())?;
-        if self.layout.key_count > 0 || self.shape.is_partial {
+        if self.layout.key_count > 0 || self.shape.yields == Yield::States {
             return Ok(merged);
         }
         // With no keys there is one group, even over no rows.
@@ -87,7 +93,11 @@ impl FinalAggregateExec {
 
 impl DisplayAs for FinalAggregateExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let mode = if self.across_segments { "across_segments" } else { "per_segment" };
+        let mode = match (self.shape.yields, self.across_segments) {
+            (Yield::Total, _) => "total",
+            (_, true) => "across_segments",
+            (_, false) => "per_segment",
+        };
         write!(
             f,
             "FinalAggregateExec: mode={mode}, columns=[{}]",

@@ -68,7 +68,8 @@ impl Groups {
         let (rows, groups) = (keys[0].len(), self.count());
         if rows >= MIN_ROWS && groups >= self.retry_at {
             let memo = self.memo.get_or_insert_with(|| Memo::new(keys.len()));
-            if let Some(slots) = memo.slots_of(keys, (SPARSENESS * (groups + rows)).min(UNKNOWN as usize / 4))? {
+            let limit = (SPARSENESS * (groups + rows)).clamp(memo.groups.len(), UNKNOWN as usize / 4);
+            if let Some(slots) = memo.slots_of(keys, limit)? {
                 self.of_rows.clear();
                 self.of_rows.extend(slots.iter().map(|slot| memo.groups[*slot as usize] as usize));
                 if self.of_rows.iter().fold(false, |any, group| any | (*group == UNKNOWN as usize)) {

@@ -10,7 +10,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, new_null_array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{filter_record_batch, interleave};
 use arrow::datatypes::{FieldRef, Int64Type, SchemaRef};
@@ -64,6 +64,24 @@ impl Layout {
         columns[self.key_count] =
             Arc::new(Int64Array::from_iter_values(self.counts(states).iter().enumerate().map(flip)));
         Ok(RecordBatch::try_new(states.schema(), columns)?)
+    }
+
+    /// All groups' states merged into one row, whose keys are NULL.
+    pub(super) async fn total(self, mut input: Batches, memory: MemoryReservation) -> Result<RecordBatch> {
+        let mut totals =
+            self.aggregates.iter().map(|aggregate| (aggregate.factory)()).collect::<Result<Vec<_>, _>>()?;
+        totals.iter_mut().for_each(|total| total.resize(1));
+        while let Some(states) = input.try_next().await? {
+            for (total, aggregate) in totals.iter_mut().zip(&self.aggregates) {
+                total.merge(&states.columns()[aggregate.columns.clone()], &Rows::ungrouped(states.num_rows()))?;
+            }
+            memory.try_resize(totals.iter().map(|total| total.size()).sum())?;
+        }
+        let mut columns: Vec<_> = self.keys().iter().map(|key| new_null_array(key.data_type(), 1)).collect();
+        for mut total in totals {
+            columns.extend(total.state()?);
+        }
+        Ok(RecordBatch::try_new(self.schema, columns)?)
     }
 
     /// The layout with only some aggregates, given in ascending order, and where its columns are in this one.

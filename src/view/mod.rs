@@ -43,7 +43,7 @@ use self::merge::{Layout, merge};
 pub use self::read::{RunReader, states_of};
 pub use self::revise::GroupChange;
 pub use self::scan::{Edges, KeyFilter, RunScanExec};
-pub use self::shape::{Output, Shape};
+pub use self::shape::{Output, Shape, Yield};
 use crate::catalog::{Definition, Id, ViewDef};
 use crate::error::{Result, refuse};
 use crate::functions::aggregate::STATE_VERSION;

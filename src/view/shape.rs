@@ -20,8 +20,25 @@ use crate::rollup::{Derived, Rollup, compile_call, state_column};
 pub struct Shape {
     pub schema: SchemaRef,
     pub outputs: Vec<Output>,
-    /// Whether it gives states to merge further. With no keys and no rows there is then no group.
-    pub is_partial: bool,
+    pub yields: Yield,
+}
+
+/// What a scan's rows stand for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Yield {
+    /// Each group's results.
+    Groups,
+    /// Each group's states, to merge further. With no keys and no rows there is then no group.
+    States,
+    /// One row, with the results of all groups together, and NULL for keys.
+    Total,
+}
+
+impl Yield {
+    /// What [`Rollup::plan`] reads.
+    pub fn of(rollup: &Rollup) -> Self {
+        if rollup.keeps_groups() { Self::Groups } else { Self::States }
+    }
 }
 
 #[derive(Clone)]
@@ -60,15 +77,20 @@ impl Output {
 }
 
 impl Shape {
-    /// What [`Rollup::plan`] reads, and the factories that it needs. `results` are the fields of the
+    /// What answers a roll-up, and the factories that [`Rollup::plan`] needs. `results` are the fields of the
     /// aggregates, whose rows have the columns `fact`.
-    pub fn of_rollup(rollup: &Rollup, results: &[FieldRef], fact: &SchemaRef) -> Result<(Self, Vec<Option<Factory>>)> {
+    pub fn of_rollup(
+        rollup: &Rollup,
+        results: &[FieldRef],
+        fact: &SchemaRef,
+        yields: Yield,
+    ) -> Result<(Self, Vec<Option<Factory>>)> {
         let key = |(key, data_type): (usize, &DataType)| {
             (Field::new(format!("key{key}"), data_type.clone(), true), Output::Key(key))
         };
         let (mut fields, mut outputs): (Vec<Field>, Vec<Output>) = rollup.key_types.iter().enumerate().map(key).unzip();
         let (input, properties, is_packed) =
-            (DFSchema::try_from(Arc::clone(fact))?, ExecutionProps::new(), !rollup.keeps_groups());
+            (DFSchema::try_from(Arc::clone(fact))?, ExecutionProps::new(), yields == Yield::States);
         let mut factories = Vec::new();
         for (at, (derived, result)) in rollup.aggregates.iter().zip(results).enumerate() {
             let Derived::Merge { stored, columns, call, .. } = derived else {
@@ -93,7 +115,7 @@ impl Shape {
             }));
             factories.push(Some(factory));
         }
-        Ok((Self { schema: Arc::new(Schema::new(fields)), outputs, is_partial: is_packed }, factories))
+        Ok((Self { schema: Arc::new(Schema::new(fields)), outputs, yields }, factories))
     }
 
     /// The shape of some of its columns, for a layout of only the aggregates that they need, and the first if `with_count`.
@@ -107,7 +129,7 @@ impl Shape {
         let wanted =
             finishes.iter().map(|finish| finish.stored).chain(with_count.then_some(0)).sorted().dedup().collect_vec();
         finishes.iter_mut().for_each(|finish| finish.stored = wanted.partition_point(|other| *other < finish.stored));
-        Ok((Self { schema: Arc::new(self.schema.project(columns)?), outputs, is_partial: self.is_partial }, wanted))
+        Ok((Self { schema: Arc::new(self.schema.project(columns)?), outputs, yields: self.yields }, wanted))
     }
 
     /// Turns batches of `layout` into batches of this shape.

@@ -83,10 +83,19 @@ impl Chunker {
             self.waiting[at].0.push(batch);
         }
         let is_whole = std::mem::take(&mut self.is_first) && self.input.is_done();
-        let fullest = self.waiting.iter().position_max_by_key(|(_, memory)| memory.size());
-        let taken = self.waiting.iter_mut().enumerate().filter(|(at, _)| is_whole || Some(*at) == fullest);
+        // With many inputs none gets full, and small chunks would each be matched against all the others.
+        let (mut wanted, mut by_size) =
+            (if is_whole { usize::MAX } else { self.limit / 2 }, self.waiting.iter_mut().collect_vec());
+        if !is_whole {
+            by_size.sort_by_key(|(_, memory)| std::cmp::Reverse(memory.size()));
+        }
+        let is_draining = self.input.is_done() && !is_whole;
+        let taken = by_size.into_iter().take_while_inclusive(|(_, memory)| {
+            wanted = wanted.saturating_sub(memory.size());
+            wanted > 0 && !is_draining
+        });
         let (batches, memory): (Vec<_>, Vec<_>) =
-            taken.map(|(_, (batches, memory))| (std::mem::take(batches), memory.take())).unzip();
+            taken.map(|(batches, memory)| (std::mem::take(batches), memory.take())).unzip();
         let batches = batches.concat();
         let Some(first) = batches.first() else { return Ok(None) };
         let rows = concat_batches(first.schema_ref(), &batches)?;

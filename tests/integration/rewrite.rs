@@ -272,3 +272,30 @@ async fn it_works_in_an_embedders_context_and_a_kept_plan_stays_right() {
     there("SET runfold.rewrite = false").await;
     assert!(!there("EXPLAIN SELECT avg(x) FROM db.t").await.concat().contains("view=total"));
 }
+
+#[tokio::test]
+async fn totals_and_grouping_sets_are_right_in_any_context() {
+    let (db, plain) = (Database::in_memory().await.unwrap(), SessionContext::new());
+    let setup = "CREATE TABLE t (k INT, x INT) DISTRIBUTED BY (k);
+        CREATE VIEW v WITH (CONTINUOUS) AS SELECT k, count(*) AS n, sum(x) FROM t GROUP BY k;
+        INSERT INTO t VALUES (1, 10), (2, 20), (2, 30)";
+    db.sql(setup).await.unwrap();
+    db.install(&plain, "db").unwrap();
+    for (query, expected) in [
+        ("SELECT k, sum(x) FROM {t} GROUP BY ROLLUP (k) ORDER BY k", "1 10, 2 50, NULL 60"),
+        ("SELECT count(*), sum(x) FROM {t}", "3 60"),
+        ("SELECT count(*), sum(x) FROM {t} WHERE k = 2", "2 50"),
+        ("SELECT count(*), sum(x) FROM {t} WHERE k = 3", "0 NULL"),
+        ("SELECT count(*), sum(x) FROM {t} WHERE k = NULL", "0 NULL"),
+        ("SELECT count(*), sum(x) FROM {t} WHERE k = 1 AND k = 2", "0 NULL"),
+        ("SELECT count(*) FROM {t} WHERE k > 0 HAVING sum(x) > 60", ""),
+        ("SELECT 7 FROM {t} WHERE k = 3 HAVING count(*) = 0", "7"),
+        ("SELECT count(*) FROM (SELECT sum(x) FROM {t} WHERE k > 0)", "1"),
+    ] {
+        for frame in
+            [db.sql(&query.replace("{t}", "t")).await.unwrap(), plain.sql(&query.replace("{t}", "db.t")).await.unwrap()]
+        {
+            assert_eq!(joined(&frame.collect().await.unwrap()).join(", "), expected, "{query}");
+        }
+    }
+}

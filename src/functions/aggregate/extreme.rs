@@ -6,11 +6,12 @@ use arrow::array::{
     Array, ArrayRef, ArrowNumericType, AsArray, Float64Array, PrimitiveArray, StringViewArray, downcast_primitive_array,
 };
 use arrow::compute;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Float64Type};
 use datafusion::error::Result;
 
 use super::domain::{Domain, Kept, keep, kept_key, with_domain};
 use super::{Aggregator, Removal, Rows};
+use crate::arrays::float_bounds;
 
 pub fn aggregator<const MAX: bool>(data_type: &DataType) -> Result<Box<dyn Aggregator>> {
     Ok(with_domain!(data_type, domain => Box::new(Extreme::<_, MAX> { domain, best: Vec::new(), heap_bytes: 0 })))
@@ -53,6 +54,12 @@ fn reduced(values: &ArrayRef, max: bool) -> Option<ArrayRef> {
     let has_nan = |values: &Float64Array| values.values().iter().fold(false, |any, value| any | value.is_nan());
     if values.data_type().is_floating() && values.as_primitive_opt().is_none_or(has_nan) {
         return None;
+    }
+    // Arrow's kernel for floats is not vectorised, but it tells the zeros apart.
+    let doubles = values.as_primitive_opt::<Float64Type>().filter(|values| values.null_count() == 0);
+    let ends = doubles.and_then(|values| float_bounds([&values.values()[..]]));
+    if let Some(best) = ends.map(|ends| if max { ends.1 } else { ends.0 }).filter(|best| *best != 0.0) {
+        return Some(Arc::new(Float64Array::from(vec![best])));
     }
     downcast_primitive_array!(values => reduce(values, max), _ => None)
 }

@@ -19,11 +19,12 @@ use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
 
 use super::pages::{put_deltas, put_levels, put_positions};
+use crate::arrays::float_bounds;
 use crate::error::Result;
 
 /// A dictionary larger than this no longer stays in the processor's cache.
 const MAX_DICTIONARY: usize = 1 << 14;
-/// The parquet crate keeps no longer bounds for text.
+/// Longer bounds of text are left to the parquet crate, which cuts them.
 const MAX_BOUND_BYTES: usize = 64;
 
 /// Encodes a column if it is of a kind that is handled here. The dictionary is dropped if it overflows.
@@ -207,24 +208,9 @@ impl Chunk<'_> {
 
     fn doubles(&self, values: &[ScalarBuffer<f64>]) -> Encoded {
         let bounds = |lists: &mut dyn Iterator<Item = &[f64]>| {
-            // Eight lanes, so that it is vectorised. A comparison with NaN is false, which leaves it out.
-            let (mut least, mut greatest) = ([f64::INFINITY; 8], [f64::NEG_INFINITY; 8]);
-            let mut widen = |values: &[f64]| {
-                for (lane, value) in values.iter().enumerate() {
-                    least[lane] = if *value < least[lane] { *value } else { least[lane] };
-                    greatest[lane] = if *value > greatest[lane] { *value } else { greatest[lane] };
-                }
-            };
-            for (groups, rest) in lists.map(<[f64]>::as_chunks::<8>) {
-                groups.iter().for_each(|group| widen(group));
-                widen(rest);
-            }
-            let (least, greatest) = (
-                least.into_iter().fold(f64::INFINITY, f64::min),
-                greatest.into_iter().fold(f64::NEG_INFINITY, f64::max),
-            );
             // The format asks for the outer of the two zeros.
-            let ends = (least <= greatest).then_some((if least == 0.0 { -0.0 } else { least }, greatest + 0.0));
+            let ends =
+                float_bounds(lists).map(|(least, greatest)| (if least == 0.0 { -0.0 } else { least }, greatest + 0.0));
             Statistics::double(ends.map(|ends| ends.0), ends.map(|ends| ends.1), None, self.nulls, false)
         };
         match self.with_dictionary(values, f64::to_bits) {
@@ -266,11 +252,10 @@ impl Chunk<'_> {
             bytes.put_u32_le(value.len() as u32);
             bytes.put_slice(value.as_bytes());
         }
-        let ends = distinct
-            .iter()
-            .minmax()
-            .into_option()
-            .filter(|(least, greatest)| least.len().max(greatest.len()) <= MAX_BOUND_BYTES);
+        let ends = distinct.iter().minmax().into_option();
+        if ends.is_some_and(|(least, greatest)| least.len().max(greatest.len()) > MAX_BOUND_BYTES) {
+            return None;
+        }
         let statistics = Statistics::byte_array(
             ends.map(|ends| (*ends.0).into()),
             ends.map(|ends| (*ends.1).into()),
