@@ -119,7 +119,7 @@ ORDERS = Workload(
     },
     {
         "point": Query("by_customer", "SELECT n, spent FROM {source} WHERE customer = 'customer-{n}@example.org'", 5),
-        "range": Query("by_price", "SELECT price, n, units FROM {source} WHERE price > {n} / 5 ORDER BY price"),
+        "range": Query("by_price", "SELECT price, n, units FROM {source} WHERE price > {n} / 5.0 ORDER BY price"),
         "roll up": Query("daily", "SELECT country, sum(spent) FROM {source} WHERE n > {n} GROUP BY 1 ORDER BY 1"),
         "top 10": Query(
             "by_customer",

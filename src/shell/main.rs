@@ -25,7 +25,7 @@ const STACK_BYTES: usize = 64 << 20;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// By default mimalloc returns free memory each second. Having the kernel clear it again takes an eighth of a load's time.
+/// By default mimalloc returns free memory each second. Having the kernel clear it again takes about 8% of a load's time.
 fn keep_free_memory_longer() {
     use std::ffi::{c_int, c_long};
     const PURGE_DELAY: c_int = 15;
