@@ -157,7 +157,7 @@ async fn replaced_files_last_for_the_grace_period_and_then_a_reader_must_retry()
     let db = on(Arc::clone(&store)).reader_grace(Duration::from_secs(3600)).open("db").await.unwrap();
     run(&db, &format!("{LEDGER}; {}", large_insert(1))).await;
     let reader = on(Arc::clone(&store)).read_only(true).open("db").await.unwrap();
-    let slow_query = reader.sql("SELECT sum(batch) FROM t").await.unwrap();
+    let slow_query = reader.sql("SET runfold.rewrite = false; SELECT sum(batch) FROM t").await.unwrap();
     run(&db, &format!("{}; {}; {}", large_insert(2), large_insert(3), large_insert(4))).await;
     db.close().await.unwrap();
     assert_eq!(joined(&slow_query.clone().collect().await.unwrap()), [LARGE_ROWS.to_string()]);
