@@ -124,7 +124,7 @@ async fn rows(scratch: &Path, report: &mut Report) -> Result<()> {
         context.sql("SET datafusion.execution.target_partitions = 1").await?;
         let copy = format!("COPY ({shifted}) TO '{}' OPTIONS ('format.compression' 'snappy')", later.display());
         context.sql(&copy).await?.collect().await?;
-        load += timed(db.ingest("t", &[later.to_string_lossy()])).await? / 20.0;
+        load += milliseconds(&db, &format!("COPY t FROM '{}'", later.display())).await? / 20.0;
         memory = memory.max(resident_megabytes());
         if step % 4 == 0 {
             figures.push([
@@ -194,7 +194,7 @@ async fn interfaces(scratch: &Path, report: &mut Report) -> Result<()> {
         loads[way].push(
             match way {
                 0 => milliseconds(&db, &format!("COPY t FROM '{path}'")).await?,
-                1 => timed(db.ingest("t", &[&path])).await?,
+                1 => timed(db.ingest("t", &[&path]).into_future()).await?,
                 2 => timed(db.append("t", batches.clone()).into_future()).await?,
                 _ => plain("INSERT INTO db.public.t SELECT * FROM source").await?,
             } / 5.0,

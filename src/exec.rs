@@ -16,7 +16,7 @@ use datafusion::prelude::SessionConfig;
 use futures::stream::BoxStream;
 use futures::{Stream, TryStreamExt};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, code};
 use crate::storage::{Piece, Pieces};
 
 /// The most rows in a batch that Runfold cuts for itself.
@@ -112,6 +112,7 @@ impl Timeout {
 
     pub fn expired(self) -> Error {
         Error::new(ErrorKind::Limit, format!("the statement was cancelled after its statement_timeout of {:?}", self.0))
+            .coded(code::CANCELLED)
     }
 
     pub async fn limit<T>(self, work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -138,6 +139,13 @@ macro_rules! operator_basics {
         }
     };
     ($name:literal, with input) => {
+        $crate::exec::operator_basics!(@unary $name, |this: Arc<Self>, input| Arc::new(Self { input, ..Arc::unwrap_or_clone(this) }));
+    };
+    // For one whose properties follow its input's, which `with_input` works out again.
+    ($name:literal, following input) => {
+        $crate::exec::operator_basics!(@unary $name, |this: Arc<Self>, input| this.with_input(input));
+    };
+    (@unary $name:literal, $with_input:expr) => {
         $crate::exec::operator_basics!(@shared $name);
 
         fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
@@ -148,7 +156,7 @@ macro_rules! operator_basics {
             self: Arc<Self>,
             mut children: Vec<Arc<dyn ExecutionPlan>>,
         ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
-            Ok(Arc::new(Self { input: children.remove(0), ..Arc::unwrap_or_clone(self) }))
+            Ok($with_input(self, children.remove(0)))
         }
 
         fn benefits_from_input_partitioning(&self) -> Vec<bool> {

@@ -19,8 +19,9 @@ from workloads import DASHBOARD, DASHBOARD_BY_HOUR, WORKLOADS, Workload
 
 FILES, INSERTS, INSERT_ROWS = 20, 400, 100
 LOAD, SIZE, VACUUMED = "Load Parquet, per million rows", "Size on disk, MB", "After VACUUM FULL, MB"
+CSV = "Load CSV, per million rows"
 INSERT, MIXED = "Insert 100 rows", "Insert, then point query"
-GOALS = {LOAD: 2, SIZE: 0.5, VACUUMED: 1 / 1.35, INSERT: 5, MIXED: 5}
+GOALS = {LOAD: 2, CSV: 1, SIZE: 0.5, VACUUMED: 1 / 1.35, INSERT: 5, MIXED: 5}
 REWRITE_GOAL = 25
 
 
@@ -28,6 +29,7 @@ REWRITE_GOAL = 25
 class Report:
     figures: dict[str, float] = field(default_factory=dict)
     answers: dict[str, Table] = field(default_factory=dict)
+    cold: dict[str, float] = field(default_factory=dict)
 
 
 def select_rows(workload: Workload, first: int, end: int, types: dict[str, str]) -> str:
@@ -85,8 +87,9 @@ def measure(engine: Engine, name: str, files: list[Path], inserts: list[str], ro
     pairs = inserts[half:] if is_judge else [sql for pair in zip(inserts[half:], follow) for sql in pair]
     report.figures[MIXED] = 2 * engine.mean_ms(pairs)
     if isinstance(engine, Runfold):
-        engine.close()
-        engine.start()
+        for label, query in workload.queries.items():
+            engine.restart_cold()
+            report.cold[label] = engine.mean_ms([query.sql.format(source=query.source, n=7)])
     checked = {label: (query.sql, engine.sources(query.source)[0]) for label, query in workload.queries.items()}
     for label, (sql, source) in (checked | {label: (sql, "t") for label, sql in dashboard.items()}).items():
         report.answers[label] = [row for n in (3, 41, 199) for row in engine.run(sql.format(source=source, n=n))]
@@ -95,6 +98,15 @@ def measure(engine: Engine, name: str, files: list[Path], inserts: list[str], ro
         report.figures[VACUUMED] = engine.settled_megabytes()
     engine.close()
     return report
+
+
+def csv_ms(engine: Engine, file: Path, rows: int) -> float:
+    """The best of three loads of one file, for each million rows."""
+    best = min(engine.mean_ms([engine.load(file)]) for _ in range(3))
+    if engine.run("SELECT count(*) FROM t") != [[str(3 * rows)]]:
+        raise SystemExit(f"{type(engine).__name__} loads CSV wrongly")
+    engine.close()
+    return best / (rows / 1e6)
 
 
 def agree(left: Table, right: Table, tolerance: float) -> bool:
@@ -133,6 +145,10 @@ def compare(name: str, binary: str, millions: float) -> list[str]:
             measure(make(Path(scratch, f"db{k}"), workload), name, files, inserts, rows)
             for k, make in enumerate(makers)
         )
+        text = Path(scratch, "rows.csv")
+        duckdb.sql(f"COPY ({select_rows(workload, 0, rows // 5, {})}) TO '{text}'")
+        for k, report in enumerate((peer, own)):
+            report.figures[CSV] = csv_ms(makers[k](Path(scratch, f"csv{k}"), workload), text, rows // 5)
     tolerances = {label: query.tolerance for label, query in workload.queries.items()}
     problems = [
         f"{name}: {engine} answers {label} wrongly"
@@ -142,6 +158,7 @@ def compare(name: str, binary: str, millions: float) -> list[str]:
     ]
     goals = GOALS | {label: query.goal for label, query in workload.queries.items()}
     problems += print_table(f"{name}, {rows / 1e6:g} million rows, ms", "ClickHouse", peer, own, goals)
+    print("\nRunfold from a cold cache, ms:", listed(f"{label} {ms:.3g}" for label, ms in own.cold.items()))
     if name == "fleet":
         goals = dict.fromkeys(DASHBOARD, float(REWRITE_GOAL)) | dict.fromkeys(DASHBOARD_BY_HOUR, 0.0)
         problems += print_table("dashboard, ms", "DuckDB", judge, own, goals)

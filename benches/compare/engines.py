@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import subprocess
 import time
 from abc import ABC, abstractmethod
@@ -65,8 +66,8 @@ class Engine(ABC):
 class Runfold(Engine):
     """A shell on a pipe. Its `Elapsed` line says that a statement is done, and durable."""
 
-    def __init__(self, folder: Path, workload: Workload, binary: str) -> None:
-        self.folder, self.binary = folder, binary
+    def __init__(self, folder: Path, workload: Workload, binary: str, flags: tuple[str, ...] = ()) -> None:
+        self.folder, self.binary, self.flags = folder, binary, flags
         self.start()
         self.run(f"{table_sql(workload)} {workload.layout[0]}")
         spellings = {
@@ -78,7 +79,7 @@ class Runfold(Engine):
             self.run(f"CREATE VIEW {name} WITH (CONTINUOUS) AS {grouping(view, spellings)}")
 
     def start(self) -> None:
-        command = [self.binary, str(self.folder), "--format", "csv"]
+        command = [self.binary, str(self.folder), "--format", "csv", *self.flags]
         self.shell = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
@@ -93,6 +94,15 @@ class Runfold(Engine):
                 raise RuntimeError("".join(lines))
             lines.append(line)
         return list(csv.reader(lines[1:]))
+
+    def restart_cold(self) -> None:
+        """Kills it, and takes its files out of the kernel's cache."""
+        self.close()
+        for path in filter(Path.is_file, self.folder.rglob("*")):
+            with path.open() as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self.start()
+        self.run("SELECT 1")
 
     def close(self) -> None:
         self.shell.kill()
@@ -135,7 +145,7 @@ class ClickHouse(Engine):
             "LONG TEXT": "String",
             "NULLABLE INT": "Nullable(Int32)",
         }
-        columns = listed(f"{name} {types.get(of, of)}" for name, (of, _) in workload.columns.items())
+        self.columns = listed(f"{name} {types.get(of, of)}" for name, (of, _) in workload.columns.items())
         settings = "SETTINGS old_parts_lifetime = 1"
         for sql in (
             "CREATE DATABASE b",
@@ -143,7 +153,7 @@ class ClickHouse(Engine):
             "SET parallel_view_processing = 1, format_csv_null_representation = ''",
         ):
             self.run(sql)
-        self.run(f"CREATE TABLE t ({columns}) ENGINE = MergeTree {workload.layout[1]} ORDER BY () {settings}")
+        self.run(f"CREATE TABLE t ({self.columns}) ENGINE = MergeTree {workload.layout[1]} ORDER BY () {settings}")
         # Simple states are plain values, which are quicker to merge and need no finishing.
         simple = {f: f + "SimpleState({})" for f in ("sum", "min", "max")}
         simple["count"] = "CAST(count({}) AS SimpleAggregateFunction(sum, UInt64))"
@@ -166,6 +176,9 @@ class ClickHouse(Engine):
         return list(csv.reader(io.StringIO(self.db.query(sql, "CSV").bytes().decode())))
 
     def load(self, file: Path) -> str:
+        # Given the types, it infers none.
+        if file.suffix == ".csv":
+            return f"INSERT INTO t SELECT * FROM file('{file}', CSVWithNames, '{self.columns}')"
         return f"INSERT INTO t SELECT * FROM file('{file}')"
 
     def sources(self, name: str) -> list[str]:

@@ -12,6 +12,8 @@ use runfold::{Database, Result};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 pub const DEVICES: u64 = 10_000;
+pub const COLUMNS: &str =
+    "ts TIMESTAMP, device_id INT, region TEXT, user_id BIGINT, temp DOUBLE, cpu DOUBLE, bytes BIGINT";
 pub const VIEWS: &str = "
     CREATE VIEW by_region WITH (CONTINUOUS) AS SELECT region, count(*) AS n, avg(temp), sum(bytes) FROM t GROUP BY region;
     CREATE VIEW by_device WITH (CONTINUOUS) AS
@@ -52,8 +54,7 @@ pub fn median(mut times: Vec<f64>) -> f64 {
 pub async fn created(folder: &Path, ending: &str, views: &str) -> Result<Database> {
     let _ = std::fs::remove_dir_all(folder);
     let db = Database::open(folder).await?;
-    let columns = "ts TIMESTAMP, device_id INT, region TEXT, user_id BIGINT, temp DOUBLE, cpu DOUBLE, bytes BIGINT";
-    db.sql(&format!("CREATE TABLE t ({columns}{ending}; {views}")).await?;
+    db.sql(&format!("CREATE TABLE t ({COLUMNS}{ending}; {views}")).await?;
     Ok(db)
 }
 

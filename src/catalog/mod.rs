@@ -1,6 +1,6 @@
 //! Definitions of tables and views, as plain data. They are stored as they are written here.
 
-mod ipc;
+pub mod ipc;
 mod partitioning;
 mod table;
 
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::partitioning::{Partitioning, Retention, Stride};
 pub use self::table::{
-    ColumnDef, ColumnId, ROW_ID, ROW_ID_NAME, SortColumn, TableDef, field_id, position_by_id, stored_type,
+    ColumnDef, ColumnId, MAX_COLUMNS, ROW_ID, ROW_ID_NAME, SortColumn, TableDef, field_id, position_by_id, stored_type,
 };
 
 /// The permanent identity of a table, view, part or run. It is random, so processes need no counter.
@@ -107,6 +107,21 @@ pub struct PlainViewDef {
     /// The names of the tables and views that it reads.
     pub reads: Vec<String>,
     pub sources: Vec<Source>,
+}
+
+/// What `ingest` knows of a file that it has tried.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FileRecord {
+    /// Canonical, or a URL.
+    pub path: String,
+    pub bytes: u64,
+    /// In nanoseconds since 1970, like `at`.
+    pub modified: i64,
+    /// A local file's XXH3-128, or an object's ETag.
+    pub fingerprint: Option<String>,
+    pub at: i64,
+    /// The rows that it gave, or why it gave none.
+    pub outcome: Result<u64, String>,
 }
 
 /// What `ANALYZE` found. Only estimates rest on it.

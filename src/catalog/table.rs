@@ -18,6 +18,8 @@ pub type ColumnId = u32;
 pub const ROW_ID: ColumnId = i32::MAX as u32;
 pub const ROW_ID_NAME: &str = "__runfold_row";
 
+pub const MAX_COLUMNS: usize = 1600;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TableDef {
     pub id: Id,
@@ -49,6 +51,15 @@ pub struct ColumnDef {
     /// One value: that of the rows from before the column was added, if it is not NULL.
     #[serde(with = "ipc::value")]
     pub initial: Option<ArrayRef>,
+    /// Whether `ingest` chose its type from how its first values looked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_inferred: bool,
+}
+
+impl ColumnDef {
+    pub fn plain(id: ColumnId) -> Self {
+        Self { id, default: None, initial: None, is_inferred: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

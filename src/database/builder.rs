@@ -1,6 +1,5 @@
-//! Options for opening a database, and where one can live.
+//! Options for opening a database.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,66 +8,19 @@ use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::execution::{FunctionRegistry, SessionStateBuilder};
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 use object_store::ObjectStore;
-use url::Url;
 
 use super::{Database, Session, add_answering_rules};
 use crate::dialect;
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
 use crate::exec::debug_as_name;
 use crate::functions::aggregate::is_builtin;
 use crate::maintenance::WallClock;
 use crate::memory::{self, MIN_LIMIT, Memory};
 use crate::provider::Shared;
 use crate::sql::{Planner, register_maintenance_functions};
-use crate::storage::{DiskHook, Options, Storage, Store, remote_store};
+use crate::storage::{DiskHook, Location, Options, Storage};
 use crate::view::Views;
 use crate::write::Engine;
-
-/// Where a database lives. Text with `://` converts to a URL, and any other text or path to a folder.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Location {
-    /// Nowhere: the database ends with its last handle.
-    Memory,
-    /// A local folder.
-    Folder(PathBuf),
-    /// An `s3://`, `gs://` or `az://` URL, with credentials from the environment; or a `file://` one.
-    Url(String),
-    /// A prefix in the caller's own store, which must support create-if-absent puts.
-    Store(Arc<dyn ObjectStore>, object_store::path::Path),
-}
-
-impl<T: AsRef<Path>> From<T> for Location {
-    fn from(location: T) -> Self {
-        match location.as_ref().to_str() {
-            Some(url) if url.contains("://") => Self::Url(url.to_owned()),
-            _ => Self::Folder(location.as_ref().to_owned()),
-        }
-    }
-}
-
-impl Location {
-    pub(super) fn into_store(self, hook: Option<DiskHook>) -> Result<Store> {
-        match self {
-            Self::Memory => Ok(Store::memory()),
-            Self::Folder(path) => Store::folder(path, hook),
-            Self::Store(objects, prefix) => {
-                Ok(Store::remote(Arc::clone(&objects), prefix.clone(), format!("{objects}/{prefix}")))
-            }
-            Self::Url(text) => {
-                let url = Url::parse(&text)
-                    .map_err(|error| Error::invalid(format!("'{text}' is not a valid URL: {error}")))?;
-                if url.scheme() == "file" {
-                    return Store::folder(
-                        url.to_file_path().map_err(|()| Error::invalid(format!("'{text}' is not a local path")))?,
-                        hook,
-                    );
-                }
-                remote_store(&url).map(|(objects, prefix)| Store::remote(objects, prefix, text))
-            }
-        }
-    }
-}
 
 /// Options for opening a [`Database`].
 #[derive(Clone)]
@@ -81,6 +33,9 @@ pub struct Builder {
     functions: Vec<ScalarUDF>,
     disk_hook: Option<DiskHook>,
     clock: WallClock,
+    /// The scheduler, and the fewest rows that are sent to it.
+    #[cfg(feature = "cluster")]
+    cluster: (Option<String>, u64),
 }
 debug_as_name!(Builder);
 
@@ -99,6 +54,8 @@ impl Default for Builder {
             functions: Vec::new(),
             disk_hook: None,
             clock: Arc::new(chrono::Utc::now),
+            #[cfg(feature = "cluster")]
+            cluster: (None, 1_000_000),
         }
     }
 }
@@ -160,6 +117,34 @@ impl Builder {
         self
     }
 
+    /// Sends large loads, backfills, merges and scans to the executors of the scheduler at `HOST:PORT`.
+    /// They must reach the database by the same folder name or URL.
+    #[cfg(feature = "cluster")]
+    pub fn cluster(mut self, scheduler: impl Into<String>) -> Self {
+        self.cluster.0 = Some(scheduler.into());
+        self
+    }
+
+    /// The fewest rows that are worth sending to the cluster. The default is a million.
+    #[cfg(feature = "cluster")]
+    pub fn cluster_min_rows(mut self, rows: u64) -> Self {
+        self.cluster.1 = rows;
+        self
+    }
+
+    #[cfg(feature = "cluster")]
+    async fn connect(&self, location: &Location) -> Result<Option<Arc<crate::cluster::Cluster>>> {
+        let Some(scheduler) = &self.cluster.0 else { return Ok(None) };
+        let shared = match location {
+            Location::Folder(folder) => std::path::absolute(folder)?.to_string_lossy().into_owned(),
+            Location::Url(url) => url.clone(),
+            _ => refuse!("a cluster needs the database in a folder or at a URL that its executors can reach"),
+        };
+        let cluster = crate::cluster::Cluster::connect(scheduler, shared, self.cluster.1).await?;
+        self.functions.iter().try_for_each(|function| cluster.check_not_replaced(function.name()))?;
+        Ok(Some(cluster))
+    }
+
     #[doc(hidden)]
     pub fn disk_hook(mut self, hook: DiskHook) -> Self {
         self.disk_hook = Some(hook);
@@ -168,6 +153,20 @@ impl Builder {
 
     /// Opens the database, creating it unless it exists or this is a reader.
     pub async fn open(self, location: impl Into<Location>) -> Result<Database> {
+        let location = match (self.object_store.clone(), location.into()) {
+            (None, location) => location,
+            (Some(store), Location::Folder(prefix)) => Location::Store(store, prefix.to_string_lossy().as_ref().into()),
+            (Some(store), Location::Url(url)) => {
+                Location::Store(store, url.splitn(4, '/').nth(3).unwrap_or_default().into())
+            }
+            (Some(_), _) => refuse!("with an object store, the location is a prefix in it"),
+        };
+        let (planning, workers) = (SessionStateBuilder::new().with_query_planner(Arc::new(Planner)), None);
+        #[cfg(feature = "cluster")]
+        let (planning, workers) = match self.connect(&location).await? {
+            Some(cluster) => (cluster.plan_with(planning), Some(cluster as _)),
+            None => (planning, workers),
+        };
         let runtime = match (self.runtime, self.memory_limit) {
             (_, Some(limit)) if limit < MIN_LIMIT => {
                 refuse!("the memory limit must be at least {} MiB", MIN_LIMIT >> 20)
@@ -182,11 +181,7 @@ impl Builder {
             }
         };
         let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
-        let mut state = dialect::session_state(
-            SessionStateBuilder::new().with_query_planner(Arc::new(Planner)),
-            Arc::clone(&runtime),
-            parallelism,
-        )?;
+        let mut state = dialect::session_state(planning, Arc::clone(&runtime), parallelism)?;
         for aggregate in self.aggregates {
             if std::iter::once(aggregate.name())
                 .chain(aggregate.aliases().iter().map(String::as_str))
@@ -202,21 +197,13 @@ impl Builder {
         for function in self.functions {
             state.register_udf(Arc::new(function))?;
         }
-        let location = match (self.object_store, location.into()) {
-            (None, location) => location,
-            (Some(store), Location::Folder(prefix)) => Location::Store(store, prefix.to_string_lossy().as_ref().into()),
-            (Some(store), Location::Url(url)) => {
-                Location::Store(store, url.splitn(4, '/').nth(3).unwrap_or_default().into())
-            }
-            (Some(_), _) => refuse!("with an object store, the location is a prefix in it"),
-        };
         let storage = Storage::open(
             location.into_store(self.disk_hook)?,
             Memory::new(Arc::clone(&runtime.memory_pool)),
             self.options,
         )
         .await?;
-        let engine = Arc::new(Engine::new(storage, Views::new(state.clone()), parallelism));
+        let engine = Arc::new(Engine::new(storage, Views::new(state.clone()), parallelism).with_workers(workers));
         add_answering_rules(&mut state);
         let shared = Arc::new_cyclic(|shared| {
             register_maintenance_functions(&mut state, shared);

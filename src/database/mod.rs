@@ -3,7 +3,10 @@
 mod append;
 mod builder;
 mod check;
+mod ingest;
+mod prepared;
 mod session;
+mod transaction;
 
 use std::sync::Arc;
 
@@ -16,18 +19,22 @@ use futures::{FutureExt, StreamExt};
 use tokio::sync::broadcast::error::RecvError;
 
 pub use self::append::{Append, IntoBatches};
-pub use self::builder::{Builder, Location};
+pub use self::builder::Builder;
 pub use self::check::CheckReport;
-pub use self::session::{Session, Transaction};
+pub use self::ingest::{Ingest, Ingested};
+pub use self::prepared::Description;
+pub use self::session::Session;
+pub use self::transaction::Transaction;
 use crate::dialect::{FloatKeys, WholeRowDistinctOn};
 use crate::error::{Error, Result, refuse};
 use crate::exec::debug_as_name;
 use crate::functions;
 use crate::gapfill::FillGaps;
+use crate::progress::Progress;
 use crate::provider::{Access, Catalog, Shared};
 use crate::rewrite::{AnswerFromViews, Settings};
 use crate::sql::api_name;
-use crate::storage::{Commit, Relation};
+use crate::storage::{Commit, Location, Relation};
 
 /// An open database. Clones are cheap and share it, and it can be used from many tasks at once.
 ///
@@ -87,11 +94,14 @@ impl Database {
         self.session.append(table, batches)
     }
 
-    /// Loads Parquet files, folders, globs or URLs as one commit, and returns the row count.
-    /// If the table is absent, it is created with the first file's columns.
-    pub async fn ingest(&self, table: &str, locations: &[impl AsRef<str>]) -> Result<u64> {
-        let locations: Vec<String> = locations.iter().map(|location| location.as_ref().to_owned()).collect();
-        self.session.context().await?.load(table, &locations, &Default::default()).await
+    /// Loads the files, folders, globs or URLs that the table has not had yet. Awaiting it gives the row count.
+    pub fn ingest(&self, table: &str, locations: &[impl AsRef<str>]) -> Ingest {
+        Ingest::new(self.session(), table, locations.iter().map(|location| location.as_ref().to_owned()).collect())
+    }
+
+    /// How far the oldest running load, backfill or `VACUUM` has come.
+    pub fn progress(&self) -> Option<Progress> {
+        self.shared.engine.meters.oldest()
     }
 
     /// A connection with its own settings, prepared statements and transaction.

@@ -3,19 +3,20 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::common::ScalarValue;
 use datafusion::dataframe::DataFrame;
-use datafusion::execution::SessionState;
-use datafusion::logical_expr::{self, LogicalPlan, cast};
+use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::sql::sqlparser::ast::{self, TransactionIsolationLevel, TransactionMode};
 use parking_lot::Mutex;
 
-use super::{Append, IntoBatches};
+use super::prepared::{describe, execute_prepared, executed_name, plan_prepared};
+use super::transaction::{Open, Stage};
+use super::{Append, Description, IntoBatches};
 use crate::dialect::{self, Statement};
-use crate::error::{Error, ErrorKind, Result, refuse};
+use crate::error::{Error, ErrorKind, Result, code, refuse};
 use crate::exec::{Timeout, debug_as_name};
+use crate::load::{ByteStream, FileAccess};
 use crate::provider::Shared;
-use crate::sql::{Context, Notices, Outcome, bind_conflict_parameters, modified_table, parse_timeout};
+use crate::sql::{Context, MAINTENANCE_FUNCTIONS, Notices, Outcome, modified_table, parse_timeout};
 use crate::write;
 
 /// How often a statement that commits by itself is tried, while it meets conflicts.
@@ -25,15 +26,7 @@ struct Settings {
     state: Arc<SessionState>,
     /// `PREPARE` statements, planned afresh at each use so that they see the current snapshot.
     prepared: HashMap<String, Box<ast::Statement>>,
-}
-
-#[derive(Default)]
-enum Progress {
-    #[default]
-    Autocommit,
-    Open(Arc<write::Transaction>),
-    /// A statement failed or was cancelled. As in PostgreSQL, only a rollback is left.
-    Failed,
+    is_read_only: bool,
 }
 
 /// One connection to a database, for one statement at a time. Clones are the same session.
@@ -43,24 +36,19 @@ enum Progress {
 pub struct Session {
     shared: Arc<Shared>,
     settings: Arc<Mutex<Settings>>,
-    progress: Arc<Mutex<Progress>>,
+    pub(super) stage: Arc<Mutex<Stage>>,
     notices: Notices,
 }
-
-/// Several statements that commit together or not at all, and read one snapshot plus their own writes.
-///
-/// Dropping it rolls it back.
-pub struct Transaction(Session);
-debug_as_name!(Session, Transaction);
+debug_as_name!(Session);
 
 impl Session {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        let settings = Settings { state: Arc::clone(&shared.state), prepared: HashMap::new() };
-        Self { shared, settings: Arc::new(Mutex::new(settings)), progress: Arc::default(), notices: Arc::default() }
+        let settings = Settings { state: Arc::clone(&shared.state), prepared: HashMap::new(), is_read_only: false };
+        Self { shared, settings: Arc::new(Mutex::new(settings)), stage: Arc::default(), notices: Arc::default() }
     }
 
     pub(super) fn sharing_settings(&self) -> Self {
-        Self { progress: Arc::default(), notices: Arc::default(), ..self.clone() }
+        Self { stage: Arc::default(), notices: Arc::default(), ..self.clone() }
     }
 
     pub(super) fn copying_settings(&self) -> Self {
@@ -76,14 +64,78 @@ impl Session {
 
     /// Runs SQL and says what the last statement gave. It stops at the first error.
     pub async fn execute(&self, sql: &str) -> Result<Outcome> {
-        // Planning recurses, and the caller's thread may have a small stack. Unoptimized code needs far more.
-        const STACK_BYTES: usize = if cfg!(debug_assertions) { 16 << 20 } else { 1 << 20 };
-        let mut script = Box::pin(self.execute_script(sql));
-        std::future::poll_fn(|task| stacker::maybe_grow(STACK_BYTES, 4 * STACK_BYTES, || script.as_mut().poll(task)))
-            .await
+        with_room_to_plan(self.execute_script(sql)).await.map_err(|error| dialect::locate(error, sql))
+    }
+
+    /// Says what one statement takes and gives, without running it.
+    pub async fn describe(&self, sql: &str) -> Result<Description> {
+        use ast::Statement::{Commit, ReleaseSavepoint, Rollback, Savepoint, StartTransaction};
+        let describing = async {
+            let statement = match dialect::parse(sql)?.pop() {
+                Some(Statement::Standard(standard)) => match (executed_name(&standard), &*standard) {
+                    (
+                        _,
+                        StartTransaction { .. }
+                        | Commit { .. }
+                        | Rollback { .. }
+                        | Savepoint { .. }
+                        | ReleaseSavepoint { .. },
+                    ) => return Ok(Description::default()),
+                    (Some(name), _) => match *self.prepared(name)? {
+                        ast::Statement::Prepare { statement, .. } => Statement::Standard(statement),
+                        _ => return Ok(Description::default()),
+                    },
+                    (None, _) => Statement::Standard(standard),
+                },
+                Some(other) => other,
+                None => return Ok(Description::default()),
+            };
+            describe(&self.context().await?, statement).await
+        };
+        with_room_to_plan(describing).await.map_err(|error| dialect::locate(error, sql))
+    }
+
+    /// Runs a `COPY … FROM STDIN` on these bytes, and gives its row count. If they end in an error, nothing is loaded.
+    pub async fn copy_in(&self, sql: &str, bytes: ByteStream) -> Result<u64> {
+        let copying = async {
+            let Some(Statement::CopyFrom(copy)) = dialect::parse(sql)?.pop() else {
+                refuse!("it is not a COPY … FROM")
+            };
+            self.context().await?.copy_from(*copy, Some(bytes)).await
+        };
+        self.as_statement(copying).await
+    }
+
+    /// Confines the files and URLs that this session's SQL may name.
+    pub fn with_file_access(self, access: FileAccess) -> Self {
+        Arc::make_mut(&mut self.settings.lock().state).config_mut().set_extension(Arc::new(access));
+        self
+    }
+
+    /// Makes this session refuse whatever would change the database or write a file.
+    pub fn read_only(self) -> Self {
+        let mut settings = self.settings.lock();
+        for name in MAINTENANCE_FUNCTIONS {
+            // A session's own registry lets any function go.
+            let _ = Arc::make_mut(&mut settings.state).deregister_udf(name);
+        }
+        settings.is_read_only = true;
+        drop(settings);
+        self
     }
 
     async fn execute_script(&self, sql: &str) -> Result<Outcome> {
+        if let Some((mut insert, rows)) = dialect::literal_insert(sql) {
+            let inserting = async { self.context().await?.insert_values(&mut insert, Some(&rows)).await };
+            match Box::pin(self.as_statement(inserting)).await {
+                Ok(Some(rows)) => return Ok(Outcome::Inserted(rows)),
+                // The general way can run it again, or suggest a name.
+                Err(error)
+                    if !self.in_transaction() && (error.kind() == ErrorKind::Conflict || error.place().is_some()) => {}
+                Err(error) => return Err(error),
+                Ok(None) => {}
+            }
+        }
         let statements = dialect::parse(sql).inspect_err(|_| self.fail_transaction())?;
         let mut outcome = Outcome::Done;
         for statement in statements {
@@ -119,28 +171,33 @@ impl Session {
 
     /// Whether `BEGIN` is still waiting for its `COMMIT` or `ROLLBACK`.
     pub fn in_transaction(&self) -> bool {
-        !matches!(*self.progress.lock(), Progress::Autocommit)
+        !matches!(*self.stage.lock(), Stage::Autocommit)
     }
 
-    fn state(&self) -> Arc<SessionState> {
+    /// Whether a statement of the open transaction has failed, so that only a rollback is left.
+    pub fn has_failed(&self) -> bool {
+        matches!(*self.stage.lock(), Stage::Failed(_))
+    }
+
+    pub(super) fn state(&self) -> Arc<SessionState> {
         Arc::clone(&self.settings.lock().state)
     }
 
-    pub(super) async fn context(&self) -> Result<Context> {
-        let transaction = match &*self.progress.lock() {
-            Progress::Autocommit => None,
-            Progress::Open(transaction) => Some(Arc::clone(transaction)),
-            Progress::Failed => refuse!("an earlier statement of this transaction failed; end it with ROLLBACK"),
-        };
-        Context::new(&self.shared, self.state(), transaction, Arc::clone(&self.notices)).await
+    pub(super) fn engine(&self) -> &write::Engine {
+        &self.shared.engine
     }
 
-    fn fail_transaction(&self) {
-        let mut progress = self.progress.lock();
-        if let Progress::Open(transaction) = &*progress {
-            transaction.end();
-            *progress = Progress::Failed;
-        }
+    pub(super) async fn context(&self) -> Result<Context> {
+        let open = self.stage.lock().open()?.map(|open| (Arc::clone(&open.transaction), open.is_read_only));
+        let (transaction, is_read_only) = open.map_or((None, false), |(open, is_read_only)| (Some(open), is_read_only));
+        let is_read_only = is_read_only || self.settings.lock().is_read_only;
+        let context = Context::new(&self.shared, self.state(), transaction, Arc::clone(&self.notices)).await?;
+        Ok(context.read_only(is_read_only))
+    }
+
+    /// Fails the open transaction, if there is one. It is for an error that came while a query's rows were read.
+    pub fn fail_transaction(&self) {
+        self.stage.lock().fail();
     }
 
     /// Fails the open transaction unless `work` succeeds.
@@ -155,13 +212,23 @@ impl Session {
         work.await.inspect(|_| guard.0 = None)
     }
 
+    fn change_stage(&self, change: impl FnOnce(&mut Stage) -> Result<()>) -> Result<()> {
+        let mut stage = self.stage.lock();
+        change(&mut stage).inspect_err(|_| stage.fail())
+    }
+
     async fn execute_one(&self, statement: Statement) -> Result<Outcome> {
         use ast::Statement::*;
         let Statement::Standard(standard) = &statement else { return self.as_statement(self.run(statement)).await };
         match &**standard {
             StartTransaction { modes, statements, .. } if statements.is_empty() => self.begin(modes).await?,
             Commit { chain: false, .. } => self.commit().await?,
-            Rollback { chain: false, savepoint: None } => drop(self.end()),
+            Rollback { chain: false, savepoint: None } => drop(self.stage.lock().end()),
+            Savepoint { name } => self.change_stage(|stage| stage.save(dialect::normalize(name)))?,
+            ReleaseSavepoint { name } => self.change_stage(|stage| stage.release(&dialect::normalize(name)))?,
+            Rollback { chain: false, savepoint: Some(name) } => {
+                self.change_stage(|stage| stage.roll_back_to(&dialect::normalize(name)))?
+            }
             _ => return self.as_statement(self.run(statement)).await,
         }
         Ok(Outcome::Done)
@@ -242,12 +309,9 @@ impl Session {
     }
 
     fn prepared(&self, name: &ast::Ident) -> Result<Box<ast::Statement>> {
-        self.settings
-            .lock()
-            .prepared
-            .get(&dialect::normalize(name))
-            .cloned()
-            .ok_or_else(|| Error::invalid(format!("there is no prepared statement named {name}")))
+        self.settings.lock().prepared.get(&dialect::normalize(name)).cloned().ok_or_else(|| {
+            Error::invalid(format!("there is no prepared statement named {name}")).coded(code::UNDEFINED_STATEMENT)
+        })
     }
 
     fn set(&self, name: &str, value: Option<&str>) -> Result<()> {
@@ -262,101 +326,28 @@ impl Session {
         Ok(())
     }
 
-    async fn begin(&self, modes: &[TransactionMode]) -> Result<()> {
-        for mode in modes {
-            if matches!(
-                mode,
-                TransactionMode::IsolationLevel(TransactionIsolationLevel::Serializable)
-                    | TransactionMode::AccessMode(ast::TransactionAccessMode::ReadOnly)
-            ) {
-                refuse!("{mode} is not supported; every transaction has snapshot isolation and may write");
-            }
+    pub(super) async fn begin(&self, modes: &[TransactionMode]) -> Result<()> {
+        if modes.contains(&TransactionMode::IsolationLevel(TransactionIsolationLevel::Serializable)) {
+            refuse!(code::NOT_SUPPORTED => "SERIALIZABLE is not supported; every transaction has snapshot isolation");
         }
         if self.in_transaction() {
-            refuse!("a transaction is already open");
+            refuse!(code::ACTIVE_TRANSACTION => "a transaction is already open");
         }
         let transaction = write::Transaction::begin(&self.shared.engine, self.shared.engine.storage.pin().await?);
-        *self.progress.lock() = Progress::Open(transaction);
+        let is_read_only = modes.contains(&TransactionMode::AccessMode(ast::TransactionAccessMode::ReadOnly));
+        *self.stage.lock() = Stage::Open(Open { transaction, is_read_only, savepoints: Vec::new() });
         Ok(())
     }
 
-    /// Leaves the transaction, and returns what committing it would do.
-    fn end(&self) -> Result<Vec<write::Step>> {
-        match std::mem::take(&mut *self.progress.lock()) {
-            Progress::Autocommit => Ok(Vec::new()),
-            Progress::Open(transaction) => Ok(transaction.end()),
-            Progress::Failed => refuse!("the transaction was rolled back, because one of its statements failed"),
-        }
-    }
-
-    async fn commit(&self) -> Result<()> {
-        let steps = self.end()?;
+    pub(super) async fn commit(&self) -> Result<()> {
+        let steps = self.stage.lock().end()?;
         if steps.is_empty() { Ok(()) } else { self.shared.engine.submit_steps(None, steps).await }
     }
 }
 
-fn executed_name(statement: &ast::Statement) -> Option<&ast::Ident> {
-    if let ast::Statement::Execute { name, .. } = statement { name.as_ref()?.0.last()?.as_ident() } else { None }
-}
-
-async fn plan_prepared(
-    context: &Context,
-    state: &SessionState,
-    mut prepare: ast::Statement,
-    arguments: &[ast::Expr],
-) -> Result<logical_expr::Prepare> {
-    bind_conflict_parameters(&mut prepare, arguments);
-    match context.plan(state, datafusion::sql::parser::Statement::Statement(Box::new(prepare))).await? {
-        LogicalPlan::Statement(logical_expr::Statement::Prepare(prepared)) => Ok(prepared),
-        _ => Err(Error::internal("PREPARE was planned as something else")),
-    }
-}
-
-async fn execute_prepared(context: &Context, prepare: ast::Statement, arguments: &[ast::Expr]) -> Result<Outcome> {
-    let state = context.catalog().statement_state();
-    let has_types = matches!(&prepare, ast::Statement::Prepare { data_types, .. } if !data_types.is_empty());
-    let prepared = plan_prepared(context, &state, prepare, arguments).await?;
-    // Types that were inferred leave out the parameters of an ON CONFLICT clause.
-    if arguments.len() < prepared.fields.len() || (has_types && arguments.len() > prepared.fields.len()) {
-        refuse!("the prepared statement takes {} parameters, not {}", prepared.fields.len(), arguments.len());
-    }
-    let value = |(at, argument): (usize, &ast::Expr)| {
-        let planned = dialect::plan_constant(&state, argument.clone())?;
-        let typed = prepared.fields.get(at).map_or(planned.clone(), |field| cast(planned, field.data_type().clone()));
-        Ok(ScalarValue::try_from_array(&dialect::evaluate_constant(&state, typed)?, 0)?)
-    };
-    let values = arguments.iter().enumerate().map(value).collect::<Result<Vec<_>>>()?;
-    context.run(state, Arc::unwrap_or_clone(prepared.input).with_param_values(values)?).await
-}
-
-impl Transaction {
-    pub(super) async fn begin(session: Session) -> Result<Self> {
-        session.begin(&[]).await.map(|()| Self(session))
-    }
-
-    /// Runs SQL in the transaction. After an error, the transaction can only be rolled back.
-    pub async fn sql(&self, sql: &str) -> Result<DataFrame> {
-        self.0.sql(sql).await
-    }
-
-    /// Appends in the transaction.
-    pub fn append(&self, table: &str, batches: impl IntoBatches) -> Append {
-        self.0.append(table, batches)
-    }
-
-    /// Makes its writes durable and visible, all at once.
-    pub async fn commit(self) -> Result<()> {
-        self.0.commit().await
-    }
-
-    /// Discards its writes.
-    pub fn rollback(self) {}
-}
-
-impl Drop for Transaction {
-    fn drop(&mut self) {
-        // An append that is awaited later must fail, not commit by itself.
-        self.0.fail_transaction();
-        *self.0.progress.lock() = Progress::Failed;
-    }
+/// Planning recurses, and the caller's thread may have a small stack. Unoptimized code needs far more.
+async fn with_room_to_plan<T>(work: impl Future<Output = T>) -> T {
+    const STACK_BYTES: usize = if cfg!(debug_assertions) { 16 << 20 } else { 1 << 20 };
+    let mut work = Box::pin(work);
+    std::future::poll_fn(|task| stacker::maybe_grow(STACK_BYTES, 4 * STACK_BYTES, || work.as_mut().poll(task))).await
 }

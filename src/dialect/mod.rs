@@ -5,6 +5,7 @@
 
 mod grouping_sets;
 mod limits;
+mod literals;
 mod names;
 mod parse;
 mod semantics;
@@ -29,9 +30,11 @@ use datafusion::sql::sqlparser::ast;
 
 pub use self::grouping_sets::may_claim_order;
 pub use self::limits::MAX_SQL_BYTES;
+pub use self::literals::{Literal, Literals, literal_insert};
 pub use self::parse::{
-    Alter, AlterStep, CopyFrom, CreateTable, CreateView, Job, Options, PartitionBy, Statement, TableClauses,
-    complete_statements, normalize, parse, parse_expr, parse_on_conflict, parse_query,
+    Alter, AlterStep, ClientCopy, CopyFrom, CreateTable, CreateView, Job, Options, PartitionBy, Statement,
+    TableClauses, check_limits, complete_statements, locate, normalize, parameters_in, parse, parse_expr,
+    parse_on_conflict, parse_query,
 };
 pub use self::semantics::{FloatKeys, WholeRowDistinctOn};
 pub use self::state::{CATALOG, REWRITE_OPTION, SCHEMA, in_zone, session_state, set_option};

@@ -13,8 +13,12 @@ use crate::arrays::canonical_floats;
 pub fn float_key(key: Expr) -> Expr {
     match &key {
         Expr::ScalarFunction(call) if call.func.inner().is::<FloatKey>() => key,
-        _ => ScalarUDF::from(FloatKey(Signature::any(1, Volatility::Immutable))).call(vec![key]),
+        _ => function().call(vec![key]),
     }
+}
+
+pub(super) fn function() -> ScalarUDF {
+    FloatKey(Signature::any(1, Volatility::Immutable)).into()
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]

@@ -14,10 +14,10 @@ pub use checked::checked_arithmetic;
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::execution::FunctionRegistry;
-use datafusion::logical_expr::{Expr, ScalarUDF};
+use datafusion::logical_expr::{Expr, Operator, ScalarUDF};
 pub use float_key::float_key;
 pub use gapfill::{GapFunction, GapMarker};
-pub use timestamp::{as_cast, cast_rounding_time, differs_from_arrow, timestamp_cast};
+pub use timestamp::{as_cast, cast_rounding_time, cast_target, differs_from_arrow, timestamp_cast};
 
 pub use time_bucket::{BucketGrid, DEFAULT_ORIGIN_DAY, NANOS_PER_DAY, floor_to, time_bucket_grid};
 pub use zone::{Zone, ticks_per_second};
@@ -41,6 +41,12 @@ pub fn register(registry: &mut dyn FunctionRegistry, options: &ConfigOptions) ->
         registry.register_udf(Arc::new(GapMarker::new(function, options).into()))?;
     }
     Ok(())
+}
+
+/// One of the functions that only the planner calls, and that no session lists.
+pub fn unlisted(name: &str, cast_to: Option<arrow::datatypes::DataType>) -> Option<ScalarUDF> {
+    let checked = [Operator::Plus, Operator::Minus, Operator::Multiply].into_iter().filter_map(checked_arithmetic);
+    checked.chain([float_key::function()]).chain(cast_to.map(timestamp::cast_function)).find(|it| it.name() == name)
 }
 
 /// A call of `time_bucket` whose result does not depend on the session's zone.

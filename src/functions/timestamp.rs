@@ -117,16 +117,23 @@ fn rescale(ticks: i64, from: i64, to: i64) -> Option<i64> {
 
 /// [`cast_rounding_time`] as an expression.
 pub fn timestamp_cast(value: Expr, to: DataType) -> Expr {
-    ScalarUDF::from(TimestampCast { to, signature: Signature::any(1, Volatility::Immutable) }).call(vec![value])
+    cast_function(to).call(vec![value])
+}
+
+pub(super) fn cast_function(to: DataType) -> ScalarUDF {
+    TimestampCast { to, signature: Signature::any(1, Volatility::Immutable) }.into()
+}
+
+/// The type that a function casts to, if it is [`timestamp_cast`]'s.
+pub fn cast_target(function: &ScalarUDF) -> Option<&DataType> {
+    Some(&function.inner().downcast_ref::<TimestampCast>()?.to)
 }
 
 /// The value and the type of a cast, Arrow's or [`timestamp_cast`].
 pub fn as_cast(expr: &Expr) -> Option<(&Expr, &DataType)> {
     match expr {
         Expr::Cast(cast) => Some((&cast.expr, cast.field.data_type())),
-        Expr::ScalarFunction(call) => {
-            Some((call.args.first()?, &call.func.inner().downcast_ref::<TimestampCast>()?.to))
-        }
+        Expr::ScalarFunction(call) => Some((call.args.first()?, cast_target(&call.func)?)),
         _ => None,
     }
 }

@@ -15,10 +15,11 @@ use crate::arrays::{compact_batch, nullable, retype_batch};
 use crate::error::{Error, Result};
 use crate::exec::{BATCH_ROWS, Batches};
 use crate::memory::Memory;
+use crate::progress::Meter;
 use crate::storage::{Action, DeadRows, Piece, PieceWriter, Pieces, Relation, Role, Snapshot, Table, row_ids};
 use crate::table::{Projection, read_parts};
 use crate::view::RunReader;
-use crate::write::Engine;
+use crate::write::{Engine, Job};
 
 /// Why pieces are merged, which decides where the result goes and how much work it gets.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,13 +30,35 @@ pub enum Purpose {
     Smallest,
 }
 
-/// Merges each set into one piece, or none if nothing is left of it.
+/// Like [`merge_here`], on a cluster's executors if there are any and the files are large.
 pub async fn merge_sets(
     engine: &Engine,
     snapshot: &Snapshot,
     relation: &Relation,
     sets: Vec<Pieces>,
     purpose: Purpose,
+    meter: &Meter,
+) -> Result<Vec<Action>> {
+    if matches!(purpose, Purpose::Compaction | Purpose::Smallest) {
+        let job = Job::Merge { relation: relation.id(), sets: &sets, smallest: purpose == Purpose::Smallest };
+        match engine.hand_over(snapshot, job).await {
+            Ok(Some(actions)) => return Ok(actions),
+            Ok(None) => {}
+            // Queries slow down unless runs are merged, whatever has become of the cluster.
+            Err(error) => tracing::warn!("merging {} here: {error}", relation.name()),
+        }
+    }
+    merge_here(engine, snapshot, relation, sets, purpose, meter).await
+}
+
+/// Merges each set into one piece, or none if nothing is left of it.
+pub async fn merge_here(
+    engine: &Engine,
+    snapshot: &Snapshot,
+    relation: &Relation,
+    sets: Vec<Pieces>,
+    purpose: Purpose,
+    meter: &Meter,
 ) -> Result<Vec<Action>> {
     let memory = match purpose {
         Purpose::Checkpoint => Memory::unlimited("Runfold checkpoint"),
@@ -43,7 +66,7 @@ pub async fn merge_sets(
     };
     let merge = Merge { engine, snapshot, relation, purpose, memory, purged: Arc::default() };
     // A registered aggregate may panic. That is a failure to show and retry like any other.
-    let merging = AssertUnwindSafe(merge.run(sets).boxed()).catch_unwind();
+    let merging = AssertUnwindSafe(merge.run(sets, meter).boxed()).catch_unwind();
     merging.await.unwrap_or_else(|_| Err(Error::internal(format!("merging {} panicked", relation.name()))))
 }
 
@@ -57,7 +80,7 @@ struct Merge<'a> {
 }
 
 impl Merge<'_> {
-    async fn run(self, sets: Vec<Pieces>) -> Result<Vec<Action>> {
+    async fn run(self, sets: Vec<Pieces>, meter: &Meter) -> Result<Vec<Action>> {
         let (id, files) = (self.relation.id(), self.engine.storage.files());
         let (kind, schema) = match self.relation {
             Relation::Table(table) => (Role::PART, table.def.part_schema()),
@@ -80,6 +103,7 @@ impl Merge<'_> {
                 has_result.push(batch.num_rows() > 0);
             } else {
                 writer.set_role(role);
+                let merged = merged.inspect_ok(|batch| meter.advance_rows(batch.num_rows()));
                 has_result.push(writer.write_piece(set[0].place, merged).await? > 0);
             }
         }

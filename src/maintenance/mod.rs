@@ -19,6 +19,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+pub use self::compact::{Purpose, merge_here};
 use self::due::Lane;
 use self::policy::Pace;
 pub use self::retention::believed_time;

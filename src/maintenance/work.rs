@@ -17,6 +17,7 @@ use super::policy::{self, MAX_INPUTS, Pace};
 use super::retention;
 use crate::catalog::Id;
 use crate::error::{Error, ErrorKind, Result};
+use crate::progress::Meter;
 use crate::storage::{Action, Pieces, Relation, Snapshot};
 use crate::write::Engine;
 
@@ -150,6 +151,7 @@ impl Work {
                     relation,
                     sets,
                     if lane == Lane::Memory { Purpose::InMemory } else { Purpose::Compaction },
+                    &Meter::default(),
                 )
                 .await;
             merged |= self.record(task, &format!("compaction of {}", relation.name()), outcome);
@@ -163,9 +165,10 @@ impl Work {
         relation: &Relation,
         sets: Vec<Pieces>,
         purpose: Purpose,
+        meter: &Meter,
     ) -> Result<()> {
         let (storage, replacements) =
-            (&self.engine.storage, merge_sets(&self.engine, snapshot, relation, sets, purpose).await?);
+            (&self.engine.storage, merge_sets(&self.engine, snapshot, relation, sets, purpose, meter).await?);
         if purpose == Purpose::InMemory {
             drop(storage.swap(replacements).await?)
         } else {
@@ -194,6 +197,11 @@ impl Work {
         };
         tokio::spawn(checkpoint).await??;
         let _lane = self.lanes[Lane::Files as usize].lock().await;
+        let meter = {
+            let snapshot = storage.snapshot();
+            let sets = relations.iter().filter_map(|id| snapshot.relation(*id).ok()).flat_map(|it| to_vacuum(it, full));
+            self.engine.meters.start(sets.flatten().map(|piece| piece.rows).sum())
+        };
         for &id in relations {
             loop {
                 let snapshot = storage.snapshot();
@@ -205,7 +213,11 @@ impl Work {
                     to_vacuum(relation, full && is_last),
                     if full && is_last { Purpose::Smallest } else { Purpose::Compaction },
                 );
-                match if sets.is_empty() { Ok(()) } else { self.merge_now(&snapshot, relation, sets, purpose).await } {
+                match if sets.is_empty() {
+                    Ok(())
+                } else {
+                    self.merge_now(&snapshot, relation, sets, purpose, &meter).await
+                } {
                     // Some of the pieces were dropped meanwhile.
                     Err(error) if error.kind() == ErrorKind::Conflict => {}
                     Err(error) => return Err(error),
@@ -283,9 +295,17 @@ impl Work {
             (*rank < ALWAYS_FLUSHED || *bytes > INLINE_BYTES || urgent.contains(&relation.id()))
                 && self.can_merge(&snapshot, relation)
         });
+        let unwatched = Meter::default();
         let jobs = flushed
             .map(|(_, (_, relation))| {
-                merge_sets(&self.engine, &snapshot, relation, mergeable(relation, Lane::Memory), Purpose::Checkpoint)
+                merge_sets(
+                    &self.engine,
+                    &snapshot,
+                    relation,
+                    mergeable(relation, Lane::Memory),
+                    Purpose::Checkpoint,
+                    &unwatched,
+                )
             })
             .collect_vec();
         stream::iter(jobs).buffer_unordered(CONCURRENT_FLUSHES).try_concat().await

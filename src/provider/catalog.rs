@@ -15,8 +15,8 @@ use crate::catalog::Source;
 use crate::dialect::{self, CATALOG, SCHEMA};
 use crate::error::{Result, refuse};
 use crate::exec::debug_as_name;
+use crate::load::{FileAccess, store_for};
 use crate::storage::{Relation, Snapshot};
-use crate::write::store_for;
 
 pub const SYSTEM: &str = "system";
 /// A schema in which an `UPDATE` or `DELETE` finds its table with row ids.
@@ -80,7 +80,7 @@ impl Catalog {
         {
             return Ok(None);
         }
-        let url = ListingTableUrl::parse(location)?;
+        let url = ListingTableUrl::parse(FileAccess::of(self.state.config()).resolve(location)?)?;
         store_for(self.state.runtime_env(), url.as_ref())?;
         let config = ListingTableConfig::new(url).infer(self.state.as_ref()).await?;
         if config.file_schema.as_ref().is_none_or(|schema| schema.fields().is_empty()) {

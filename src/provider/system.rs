@@ -1,8 +1,8 @@
-//! `system.tables`, `system.views`, `system.runs` and `system.parts`.
+//! The tables of the schema `system`.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, Int64Array, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, BooleanArray, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray};
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{SchemaProvider, Session, TableProvider};
@@ -13,12 +13,22 @@ use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 
 use super::{Access, Shared};
+use crate::catalog::{FileRecord, TableDef};
 use crate::exec::debug_as_name;
+use crate::functions::UTC;
 use crate::storage::{Clock, Piece, Relation, Role, Snapshot, Table, View};
 
 type Contents = fn(&Shared, &Snapshot) -> Result<RecordBatch>;
 
-const TABLES: [(&str, Contents); 4] = [("tables", tables), ("views", views), ("runs", runs), ("parts", parts)];
+const TABLES: [(&str, Contents); 7] = [
+    ("executors", executors),
+    ("tables", tables),
+    ("columns", columns),
+    ("files", files),
+    ("views", views),
+    ("runs", runs),
+    ("parts", parts),
+];
 
 fn text<T>(rows: &[T], value: impl Fn(&T) -> Option<String>) -> ArrayRef {
     Arc::new(rows.iter().map(value).collect::<StringArray>())
@@ -37,7 +47,7 @@ fn batch<'a>(columns: impl IntoIterator<Item = (&'a str, ArrayRef)>) -> Result<R
 }
 
 fn tables(shared: &Shared, snapshot: &Snapshot) -> Result<RecordBatch> {
-    let tables: Vec<&Table> = snapshot.published().filter_map(|relation| snapshot.table(relation.id()).ok()).collect();
+    let tables: Vec<&Table> = published_tables(snapshot).collect();
     let names = |table: &Table, columns: &[_]| (!columns.is_empty()).then(|| table.def.names_of(columns));
     let holding_off = snapshot.clock.is_some_and(Clock::is_ahead);
     batch([
@@ -58,6 +68,52 @@ fn tables(shared: &Shared, snapshot: &Snapshot) -> Result<RecordBatch> {
         ("retention_on_hold", flag(&tables, |table| holding_off && table.def.retention.is_some())),
         ("analyzed", flag(&tables, |table| table.statistics.is_some())),
         ("error", text(&tables, |table| Some(shared.maintenance.work.failure(&[table.def.id])?.to_string()))),
+    ])
+}
+
+fn executors(shared: &Shared, _: &Snapshot) -> Result<RecordBatch> {
+    let executors = shared.engine.workers.iter().flat_map(|workers| workers.activity()).collect_vec();
+    batch([
+        ("address", text(&executors, |executor| Some(executor.address.clone()))),
+        ("tasks", number(&executors, |executor| executor.tasks)),
+        ("rows_sent", number(&executors, |executor| executor.rows)),
+        ("bytes_sent", number(&executors, |executor| executor.bytes)),
+    ])
+}
+
+fn published_tables(snapshot: &Snapshot) -> impl Iterator<Item = &Table> {
+    snapshot.published().filter_map(|relation| snapshot.table(relation.id()).ok())
+}
+
+fn columns(_: &Shared, snapshot: &Snapshot) -> Result<RecordBatch> {
+    let columns = published_tables(snapshot).flat_map(|table| (0..table.def.columns.len()).map(|at| (&table.def, at)));
+    let columns = columns.collect_vec();
+    let key_position = |(table, at): &(&Arc<TableDef>, usize)| {
+        table.primary_key.iter().position(|key| *key == table.columns[*at].id).map(|position| position as i64 + 1)
+    };
+    batch([
+        ("table_name", text(&columns, |(table, _)| Some(table.name.clone()))),
+        ("name", text(&columns, |(table, at)| Some(table.schema.field(*at).name().clone()))),
+        ("default_sql", text(&columns, |(table, at)| table.columns[*at].default.clone())),
+        ("key_position", Arc::new(columns.iter().map(key_position).collect::<Int64Array>())),
+    ])
+}
+
+fn files(_: &Shared, snapshot: &Snapshot) -> Result<RecordBatch> {
+    let files = published_tables(snapshot).flat_map(|table| table.files.values().map(move |file| (table, file)));
+    let files = files.collect_vec();
+    let time = |nanoseconds: fn(&FileRecord) -> i64| -> ArrayRef {
+        let times = files.iter().map(|(_, file)| nanoseconds(file) / 1000);
+        Arc::new(TimestampMicrosecondArray::from_iter_values(times).with_timezone(UTC))
+    };
+    batch([
+        ("table_name", text(&files, |(table, _)| Some(table.def.name.clone()))),
+        ("path", text(&files, |(_, file)| Some(file.path.clone()))),
+        ("bytes", number(&files, |(_, file)| file.bytes)),
+        ("modified", time(|file| file.modified)),
+        ("row_count", number(&files, |(_, file)| *file.outcome.as_ref().unwrap_or(&0))),
+        ("ingested_at", time(|file| file.at)),
+        ("error", text(&files, |(_, file)| file.outcome.clone().err())),
     ])
 }
 

@@ -122,12 +122,14 @@ impl TableProvider for TableSource {
         let predicate = conjunction(unnormalize_cols(filters.to_vec())).and_then(compile);
         let parts = parts_matching(&self.def, parts, predicate.as_deref()).await?;
         let projection = Projection::new(&self.def, columns, schema);
+        let (workers, rows) = (&self.access.shared.engine.workers, parts.iter().map(|part| part.rows).sum());
+        let tasks = workers.as_ref().filter(|_| self.access.pin.is_some()).and_then(|workers| workers.tasks_for(rows));
         Ok(Arc::new(PartScanExec::new(
             Arc::clone(&pin),
             table,
             parts,
             projection,
-            session.config().target_partitions(),
+            session.config().target_partitions().max(tasks.unwrap_or(0)),
         )))
     }
 

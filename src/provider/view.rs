@@ -26,7 +26,9 @@ use crate::exec::debug_as_name;
 use crate::rollup::is_key_filter;
 use crate::storage::{Piece, Role, View, prune};
 use crate::table::segment_holding;
-use crate::view::{CompiledView, Demand, Edges, FinalAggregateExec, KeyFilter, RunReader, RunScanExec, Shape, passes};
+use crate::view::{
+    CompiledView, Demand, Edges, FinalAggregateExec, KeyFilter, RunScanExec, RunSelection, Shape, passes,
+};
 
 /// A view that DataFusion plans as part of the query that reads it.
 pub fn inlined(plan: LogicalPlan, sql: String) -> Result<Arc<dyn TableProvider>> {
@@ -154,7 +156,8 @@ impl TableProvider for ViewSource {
         let runs = stored.into_iter().flat_map(View::totals).filter(|run| may_match(run)).cloned().collect();
         let keys = Arc::new(Schema::new(view.layout.keys().to_vec()));
         // Standing in for the table, it makes the groups before the horizon afresh.
-        let recent = view.within_horizon(stored.filter(|_| self.demand.is_none()).and_then(|stored| stored.horizon))?;
+        let horizon = stored.filter(|_| self.demand.is_none()).and_then(|stored| stored.horizon);
+        let recent = view.within_horizon(horizon)?;
         let filter = self.key_filter(session, filters, &keys)?;
         let predicate = conjunction_opt(recent.iter().chain(filter.iter().map(|filter| &filter.expr)).cloned());
         let predicate =
@@ -166,7 +169,8 @@ impl TableProvider for ViewSource {
         let (shape, wanted) = self
             .shape
             .project(&columns, view.layout.key_count == 0 || runs.iter().any(|run| run.role == Role::Revision))?;
-        let (mut reader, mut edges) = (RunReader::selecting(&view.layout, &wanted)?.passing(recent), None);
+        let selection = RunSelection { view: self.def.id, aggregates: wanted, horizon };
+        let (mut reader, mut edges, mut is_plain) = (selection.reader(view)?, None, true);
         if let Some(demand) = &self.demand {
             let (table, now) = (
                 pin.table(self.def.table())?,
@@ -174,8 +178,9 @@ impl TableProvider for ViewSource {
             );
             let coverage = view.coverage(stored, table, demand, now, &|| Arc::clone(session.config().options()))?;
             let (covered, test) = coverage.covered(view, runs).await?;
+            is_plain = test.is_none();
             (runs, reader) = (covered, reader.keeping(test));
-            let (mut parts, feed) = coverage.edges(view, table, view.feed.selecting(&wanted)?).await?;
+            let (mut parts, feed) = coverage.edges(view, table, view.feed.selecting(&selection.aggregates)?).await?;
             parts.retain(may_match);
             edges = (!parts.is_empty()).then(|| Edges {
                 parts,
@@ -187,7 +192,10 @@ impl TableProvider for ViewSource {
             });
         }
         let memory = engine.storage.files().memory().reserve("Runfold view scan");
-        let scan = RunScanExec::new(Arc::clone(&pin), (&self.def.name, stored), runs, edges, reader, filter, memory);
+        let selection = (is_plain && edges.is_none()).then_some(selection);
+        let mut scan =
+            RunScanExec::new(Arc::clone(&pin), (&self.def.name, stored), runs, edges, reader, filter, memory);
+        scan.selection = selection;
         Ok(Arc::new(FinalAggregateExec::new(scan, shape, view.distribution_keys.is_none(), may_claim_order(session))))
     }
 

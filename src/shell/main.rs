@@ -1,20 +1,33 @@
 //! The `runfold` command. It uses the library's public API only.
 
 mod arguments;
+#[cfg(feature = "cluster")]
+mod cluster;
+mod commands;
+mod describe;
+mod editor;
+mod ingest;
+mod messages;
 mod non_finite;
 mod output;
+mod plot;
 mod repl;
 mod script;
+#[cfg(feature = "server")]
+mod server;
+mod table;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
-use runfold::{Database, Location};
+use runfold::{Database, ErrorKind, Location};
+use tokio::signal::unix::{SignalKind, signal};
 
 use self::arguments::{Arguments, Command};
-use self::output::{escape_controls, note};
+use self::messages::{note, report};
+use self::output::escape_controls;
 use self::script::Shell;
 
 #[global_allocator]
@@ -47,11 +60,12 @@ fn main() -> ExitCode {
         .with_target(false)
         .init();
     let serve = || {
-        tokio::runtime::Builder::new_multi_thread()
-            .enable_all()
-            .thread_stack_size(STACK_BYTES)
-            .build()?
-            .block_on(run(arguments))
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build()?;
+        let outcome = runtime.block_on(run(arguments));
+        // A reader may still be waiting on a pipe.
+        runtime.shutdown_timeout(std::time::Duration::from_millis(200));
+        outcome
     };
     let outcome = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(serve).map(|thread| thread.join());
     match outcome.unwrap_or_else(|error| Ok(Err(error.into()))) {
@@ -72,21 +86,55 @@ fn main() -> ExitCode {
     }
 }
 
-fn report(error: &dyn std::error::Error) {
-    note(format_args!("Error: {}", error.to_string().lines().map(escape_controls).collect::<Vec<_>>().join("\n")));
+/// Takes over SIGINT and SIGTERM now, and is ready at the first.
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+/// Says what can be done about another process's being the writer.
+fn advise_on_lock(
+    error: runfold::Error,
+    location: Option<&std::path::PathBuf>,
+) -> Box<dyn std::error::Error + Send + Sync> {
+    let Some(location) = location.filter(|_| error.kind() == ErrorKind::Locked) else { return error.into() };
+    let reading = format!("runfold {} --read-only", location.display());
+    #[cfg(feature = "server")]
+    if let Some(connecting) = server::how_to_connect(location) {
+        return format!(
+            "a server holds {}; connect with '{connecting}', or read it with '{reading}'",
+            location.display()
+        )
+        .into();
+    }
+    format!("{error}, with '{reading}'").into()
 }
 
 async fn run(arguments: Arguments) -> Result {
     let (location, read_only) = match &arguments.command {
         None => (arguments.database.as_ref(), arguments.read_only),
-        Some(Command::Ingest { database, .. }) => (Some(database), false),
+        Some(Command::Ingest(ingest)) => (Some(&ingest.database), false),
+        #[cfg(feature = "server")]
+        Some(Command::Serve(serve)) => (Some(&serve.database), false),
+        #[cfg(feature = "cluster")]
+        Some(Command::Scheduler(scheduler)) => return cluster::run_scheduler(scheduler).await,
+        #[cfg(feature = "cluster")]
+        Some(Command::Executor(executor)) => return cluster::run_executor(executor, arguments.memory_limit).await,
         Some(Command::Backup { database, .. } | Command::Check { database }) => (Some(database), true),
     };
     let mut builder = Database::builder().read_only(read_only);
     if let Some(bytes) = arguments.memory_limit {
         builder = builder.memory_limit(bytes);
     }
-    let database = builder.open(location.map_or(Location::Memory, Location::from)).await?;
+    #[cfg(feature = "cluster")]
+    let builder = arguments.coordinating.apply(builder);
+    let database = builder.open(location.map_or(Location::Memory, Location::from)).await;
+    let database = database.map_err(|error| advise_on_lock(error, location))?;
     if location.is_none() && !arguments.quiet {
         note(format_args!("This database is in memory and ends with the shell. Name a folder to keep it."));
     }
@@ -96,11 +144,13 @@ async fn run(arguments: Arguments) -> Result {
 }
 
 async fn run_command(database: &Database, arguments: &Arguments) -> Result {
-    let (shell, started) = (Shell::new(database.session(), arguments), Instant::now());
+    let (mut shell, started) = (Shell::new(database, arguments), Instant::now());
     match &arguments.command {
-        Some(Command::Ingest { table, paths, .. }) => {
-            shell.report_inserted(started, database.ingest(table, paths).await?)
-        }
+        Some(Command::Ingest(arguments)) => ingest::run(&shell, arguments).await?,
+        #[cfg(feature = "server")]
+        Some(Command::Serve(arguments)) => server::run(database, arguments).await?,
+        #[cfg(feature = "cluster")]
+        Some(Command::Scheduler(_) | Command::Executor(_)) => {}
         Some(Command::Backup { destination, .. }) => {
             database.backup(destination).await?;
             shell.report(started, format_args!(", copied to {}", escape_controls(&destination.to_string_lossy())));
@@ -122,7 +172,7 @@ async fn run_command(database: &Database, arguments: &Arguments) -> Result {
                 ),
             );
         }
-        None if arguments.scripts.0.is_empty() && std::io::stdin().is_terminal() => repl::run(&shell).await?,
+        None if arguments.scripts.0.is_empty() && std::io::stdin().is_terminal() => repl::run(&mut shell).await?,
         None => shell.run_scripts(&arguments.scripts.0).await?,
     }
     Ok(())

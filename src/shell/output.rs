@@ -1,4 +1,4 @@
-//! Printing: rows to standard output, and everything else to standard error.
+//! Printing rows to standard output.
 
 use std::borrow::Cow;
 use std::fmt::Write as _;
@@ -6,19 +6,16 @@ use std::io::{BufWriter, Write};
 use std::sync::Arc;
 
 use futures::TryStreamExt;
-use runfold::arrow::array::{ArrayRef, RecordBatch, StringArray};
-use runfold::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use runfold::arrow::array::RecordBatch;
 use runfold::arrow::json::WriterBuilder;
 use runfold::arrow::json::writer::{JsonArray, JsonFormat, LineDelimited};
 use runfold::arrow::util::display::{ArrayFormatter, FormatOptions};
-use runfold::arrow::util::pretty::pretty_format_batches_with_schema;
 use runfold::datafusion::physical_plan::SendableRecordBatchStream;
+use runfold::datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 
 use crate::Result;
 use crate::non_finite::NonFinite;
-
-/// A table is printed in pieces of this many rows, so that a long result takes bounded memory.
-const TABLE_PAGE_ROWS: usize = 10_000;
+use crate::table::{Room, Table};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -27,11 +24,6 @@ pub enum Format {
     Tsv,
     Json,
     Ndjson,
-}
-
-/// One line on standard error, in one write. There is nowhere to report its failure.
-pub fn note(message: std::fmt::Arguments) {
-    let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
 }
 
 pub fn counted(count: u64, noun: &str) -> String {
@@ -53,11 +45,16 @@ async fn next(batches: &mut SendableRecordBatchStream) -> Result<Option<RecordBa
     Ok(batches.try_next().await.map_err(runfold::Error::from)?)
 }
 
+/// A result of one batch.
+pub fn stream_of(batch: RecordBatch) -> SendableRecordBatchStream {
+    Box::pin(RecordBatchStreamAdapter::new(batch.schema(), futures::stream::iter([Ok(batch)])))
+}
+
 /// Prints a query's rows and returns how many there were. A query that fails at once prints nothing.
-pub async fn print(batches: SendableRecordBatchStream, format: Format) -> Result<u64> {
+pub async fn print(batches: SendableRecordBatchStream, format: Format, room: Room) -> Result<u64> {
     let mut out = BufWriter::with_capacity(1 << 16, std::io::stdout());
     let rows = match format {
-        Format::Table => table(batches, &mut out).await?,
+        Format::Table => table(batches, room, &mut out).await?,
         Format::Csv => separated(batches, ',', &mut out).await?,
         Format::Tsv => separated(batches, '\t', &mut out).await?,
         Format::Json => {
@@ -69,33 +66,13 @@ pub async fn print(batches: SendableRecordBatchStream, format: Format) -> Result
     Ok(rows)
 }
 
-async fn table(mut batches: SendableRecordBatchStream, out: &mut impl Write) -> Result<u64> {
-    let text_field = |field: &Arc<Field>| Field::new(escape_controls(field.name()), DataType::Utf8, true);
-    let schema: SchemaRef = Arc::new(Schema::new(batches.schema().fields().iter().map(text_field).collect::<Vec<_>>()));
-    let as_text = |column: &ArrayRef| -> Result<ArrayRef> {
-        let formatter = ArrayFormatter::try_new(column, &FormatOptions::new().with_null("NULL"))?;
-        let cells =
-            (0..column.len()).map(|row| Ok(Some(escape_controls(&formatter.value(row).try_to_string()?).into_owned())));
-        Ok(Arc::new(cells.collect::<Result<StringArray>>()?))
-    };
-    let (mut page, mut printed, mut rows) = (Vec::new(), 0, 0);
+async fn table(mut batches: SendableRecordBatchStream, room: Room, out: &mut impl Write) -> Result<u64> {
+    let (mut table, mut rows) = (Table::new(&batches.schema(), room), 0);
     while let Some(batch) = next(&mut batches).await? {
-        rows += batch.num_rows();
-        if batch.num_columns() > 0 {
-            page.push(RecordBatch::try_new(
-                Arc::clone(&schema),
-                batch.columns().iter().map(as_text).collect::<Result<_>>()?,
-            )?);
-        }
-        if rows - printed >= TABLE_PAGE_ROWS {
-            writeln!(out, "{}", pretty_format_batches_with_schema(Arc::clone(&schema), &std::mem::take(&mut page))?)?;
-            printed = rows;
-        }
+        table.add(&batch, out)?;
+        rows += batch.num_rows() as u64;
     }
-    if rows == 0 || rows > printed {
-        writeln!(out, "{}", pretty_format_batches_with_schema(schema, &page)?)?;
-    }
-    Ok(rows as u64)
+    table.finish(out).map(|()| rows)
 }
 
 /// Arrow's CSV writer can't tell NULL from empty text, nor write lists. Here NULL is an empty field, and empty text is `""`.

@@ -1,52 +1,47 @@
 //! The interactive shell.
 
-use runfold::complete_statements;
-use rustyline::DefaultEditor;
+use std::path::PathBuf;
+
+use runfold::unless_cancelled;
 use rustyline::error::ReadlineError;
+use rustyline::history::FileHistory;
+use rustyline::{CompletionType, Config};
 
-use crate::output::note;
+use crate::Result;
+use crate::commands::Flow;
+use crate::editor::Editor;
+use crate::messages::{note, report};
 use crate::script::Shell;
-use crate::{Result, report};
 
-pub async fn run(shell: &Shell) -> Result {
-    let (mut editor, mut pending) = (DefaultEditor::new()?, String::new());
-    note(format_args!("Runfold {}. End a statement with ';'. Leave with \\q or Ctrl-D.", env!("CARGO_PKG_VERSION")));
+const HISTORY_ENTRIES: usize = 2000;
+
+fn history_file() -> Option<PathBuf> {
+    let folder = dirs::state_dir().or_else(dirs::data_local_dir)?.join("runfold");
+    std::fs::create_dir_all(&folder).ok().map(|()| folder.join("history"))
+}
+
+pub async fn run(shell: &mut Shell) -> Result {
+    let config = Config::builder().completion_type(CompletionType::List).max_history_size(HISTORY_ENTRIES)?.build();
+    let (mut editor, history) = (rustyline::Editor::<Editor, FileHistory>::with_config(config)?, history_file());
+    editor.set_helper(Some(Editor(shell.database.clone())));
+    // The shell works without its history.
+    history.iter().for_each(|file| _ = editor.load_history(file));
+    note(format_args!("Runfold {}. End a statement with ';'. \\? is help, and \\q leaves.", env!("CARGO_PKG_VERSION")));
     loop {
-        let prompt = match (pending.is_empty(), shell.session.in_transaction()) {
-            (false, _) => "     ... ",
-            (true, false) => "runfold> ",
-            (true, true) => "runfold*> ",
-        };
-        let line = match editor.readline(prompt) {
-            Ok(line) if pending.is_empty() && matches!(line.trim().trim_end_matches(';'), "\\q" | "quit" | "exit") => {
-                break;
-            }
-            Ok(line) if pending.is_empty() && line.trim_start().starts_with('\\') => {
-                note(format_args!("The only backslash command is \\q. Try SHOW TABLES; or DESCRIBE name;"));
-                continue;
-            }
-            Ok(line) => line,
-            Err(ReadlineError::Interrupted) => {
-                pending.clear();
-                continue;
-            }
+        let text = match editor.readline(if shell.session.in_transaction() { "runfold*> " } else { "runfold> " }) {
+            Ok(text) => text,
+            Err(ReadlineError::Interrupted) => continue,
             Err(ReadlineError::Eof) => break,
             Err(error) => return Err(error.into()),
         };
-        pending = format!("{pending}{line}\n");
-        let (statements, rest) = complete_statements(&pending);
-        for sql in statements {
-            editor.add_history_entry(sql)?;
-            let outcome = tokio::select! {
-                outcome = shell.run_statement(sql) => outcome,
-                _ = tokio::signal::ctrl_c() => Err("cancelled".into()),
-            };
-            if let Err(error) = outcome {
-                report(&*error);
-                break;
-            }
+        editor.add_history_entry(text.trim_end())?;
+        history.iter().for_each(|file| _ = editor.append_history(file));
+        let interrupted = async { _ = tokio::signal::ctrl_c().await };
+        match unless_cancelled(shell.run_reader(text.as_bytes(), None, 0), interrupted).await {
+            Ok(Flow::Continue) => {}
+            Ok(Flow::Quit) => break,
+            Err(error) => report(&*error),
         }
-        pending = rest.to_owned();
     }
     if shell.session.in_transaction() {
         note(format_args!("The open transaction was rolled back."));

@@ -33,7 +33,7 @@ fn edit_fields(table: &mut TableDef, edit: impl FnOnce(&mut Vec<Field>)) -> Resu
 }
 
 fn position_of(table: &TableDef, name: &str) -> Result<usize> {
-    table.schema.index_of(name).map_err(|_| Error::invalid(format!("table {} has no column named {name}", table.name)))
+    table.schema.index_of(name).map_err(|_| Error::no_column(&table.name, name, &table.schema))
 }
 
 fn drop_column(table: &mut TableDef, name: &str) -> Result<()> {
@@ -57,7 +57,7 @@ async fn add_column(state: &SessionState, table: &mut TableDef, column: ast::Col
     if column.options.iter().any(|option| matches!(option.option, ColumnOption::PrimaryKey(_))) {
         refuse!("a primary key can't be added to a table that exists");
     }
-    table.columns.push(ColumnDef { id: table.next_column, default: default_of(&column)?, initial: None });
+    table.columns.push(ColumnDef { default: default_of(&column)?, ..ColumnDef::plain(table.next_column) });
     table.next_column += 1;
     let create = CreateTableBuilder::new(ast::Ident::new("added").into()).columns(vec![column]).build();
     let field = declared_columns(state, create).await?.field(0).clone();
@@ -80,7 +80,7 @@ impl Context {
         }
         match (self.pin.named(&name), alter.is_view) {
             (None, _) if alter.if_exists => {}
-            (None, is_view) => refuse!("{} {name} does not exist", if is_view { "view" } else { "table" }),
+            (None, is_view) => return Err(Error::no_relation(if is_view { "view" } else { "table" }, &name)),
             (Some(Relation::Table(table)), false) => self.alter_table(table, alter.steps).await?,
             (Some(Relation::View(view)), true) => self.alter_view(view, &alter.steps[0]).await?,
             (Some(Relation::Table(_)), true) => refuse!("{name} is a table; use ALTER TABLE"),

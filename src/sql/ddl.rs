@@ -18,7 +18,7 @@ use super::{Context, Outcome, public_name, relation_name};
 use crate::arrays::nullable;
 use crate::catalog::{Id, PlainViewDef, QueryText, Source, TableDef, stored_type};
 use crate::dialect::{self, CreateTable, CreateView};
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, code, refuse};
 use crate::functions::session_zone;
 use crate::provider::TableSource;
 use crate::storage::{Edit, Relation, Snapshot};
@@ -68,7 +68,7 @@ impl Context {
             None => Vec::new(),
             Some(_) if create.ast.if_not_exists => return Ok(Outcome::Done),
             Some(Relation::Table(table)) if create.ast.or_replace => vec![Edit::Drop(table.def.id)],
-            Some(_) => refuse!("{name} already exists"),
+            Some(_) => refuse!(code::DUPLICATE_TABLE => "{name} already exists"),
         };
         let (query, defaults) =
             (create.ast.query.take(), create.ast.columns.iter().map(default_of).collect::<Result<Vec<_>>>()?);
@@ -102,7 +102,7 @@ impl Context {
         .map(Outcome::Inserted)
     }
 
-    /// Applies `actions`, which create `table`, and fills it, all in one commit.
+    /// Applies `actions`, which create or alter `table`, and fills it, all in one commit.
     pub(super) async fn create_and_fill<F: Future<Output = Result<u64>>>(
         &self,
         actions: Vec<Edit>,
@@ -137,8 +137,10 @@ impl Context {
         }
         let replaced = match self.pin.named(&name) {
             Some(_) if create.if_not_exists => return Ok(Outcome::Done),
-            Some(Relation::Table(_)) => refuse!("{name} already exists, as a table"),
-            Some(_) if !create.or_replace => refuse!("view {name} already exists; use CREATE OR REPLACE VIEW"),
+            Some(Relation::Table(_)) => refuse!(code::DUPLICATE_TABLE => "{name} already exists, as a table"),
+            Some(_) if !create.or_replace => {
+                refuse!(code::DUPLICATE_TABLE => "view {name} already exists; use CREATE OR REPLACE VIEW")
+            }
             existing => existing,
         };
         let references = state
@@ -213,7 +215,7 @@ impl Context {
             let name = relation_name(name)?;
             match (self.pin.named(&name), kind) {
                 (None, _) if if_exists => {}
-                (None, _) => refuse!("{} {name} does not exist", kind.to_string().to_lowercase()),
+                (None, _) => return Err(Error::no_relation(kind.to_string().to_lowercase(), &name)),
                 (Some(Relation::Table(_)), ObjectType::View) => refuse!("{name} is a table; use DROP TABLE"),
                 (Some(Relation::View(_) | Relation::PlainView(_)), ObjectType::Table) => {
                     refuse!("{name} is a view; use DROP VIEW")

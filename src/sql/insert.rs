@@ -1,4 +1,4 @@
-//! `INSERT … VALUES`, `COPY … FROM` and `append`: inserts that need no query plan.
+//! `INSERT … VALUES` and `append`: inserts that need no query plan.
 
 use std::sync::Arc;
 
@@ -10,21 +10,20 @@ use datafusion::logical_expr::{Expr as Planned, ExprSchemable, LogicalPlan, Valu
 use datafusion::sql::sqlparser::ast::{self, Expr, SelectItem, SetExpr, TableObject, Value};
 use futures::{StreamExt, stream};
 
-use super::table::table_def;
-use super::{Context, Outcome, api_name, relation_name, values};
+use super::{Context, api_name, relation_name, values};
 use crate::arrays::nullable;
 use crate::catalog::TableDef;
-use crate::dialect::{self, CopyFrom};
+use crate::dialect::{self, Literal, Literals};
 use crate::error::{Result, refuse};
 use crate::exec::Batches;
-use crate::storage::Edit;
 use crate::table::Conform;
-use crate::write::{Destination, OnConflict, find_files, read_files};
+use crate::write::{Destination, OnConflict};
 
 impl Context {
     /// Inserts rows of plain literals and returns their number. For any other insert it returns
     /// `None`, having readied the statement for DataFusion's planner.
-    pub(super) async fn insert_values(&self, insert: &mut ast::Insert) -> Result<Option<u64>> {
+    /// `scanned` are its rows, if they were read apart from it.
+    pub async fn insert_values(&self, insert: &mut ast::Insert, scanned: Option<&Literals<'_>>) -> Result<Option<u64>> {
         let TableObject::TableName(name) = &insert.table else { return Ok(None) };
         let destination = self.destination(&relation_name(name)?)?;
         let table = &destination.table;
@@ -48,6 +47,11 @@ impl Context {
             }
         }
         let batch = match insert.source.as_deref_mut() {
+            _ if scanned.is_some() => scanned
+                .filter(|_| is_plain)
+                .map(|rows| values::literal_batch(&table.schema, &targets, rows))
+                .transpose()?
+                .flatten(),
             None if is_plain => {
                 Some(crate::arrays::batch_of(&Arc::new(arrow::datatypes::Schema::empty()), Vec::new(), 1)?)
             }
@@ -76,7 +80,9 @@ impl Context {
                         .zip(&targets)
                         .try_for_each(|(value, &target)| prepare_value(value, table, target))?;
                 }
-                is_plain.then(|| values::literal_batch(&table.schema, &targets, rows)).transpose()?.flatten()
+                let values = rows.iter().flat_map(|row| &row.content).map(Literal::of).collect::<Option<_>>();
+                let rows = values.filter(|_| is_plain).map(|values| Literals { values, width: targets.len() });
+                rows.map(|rows| values::literal_batch(&table.schema, &targets, &rows)).transpose()?.flatten()
             }
             _ => None,
         };
@@ -118,49 +124,13 @@ impl Context {
                 Some((_, conform)) => conform,
                 // Only a default, such as now(), needs a statement's own state.
                 None if table.columns.iter().any(|column| column.default.is_some()) => {
-                    Conform::by_name(&catalog.statement_state(), &table, batch.schema_ref())?
+                    Conform::by_name(&catalog.statement_state(), &table, batch.schema_ref(), false)?
                 }
-                None => Conform::by_name(&catalog.state, &table, batch.schema_ref())?,
+                None => Conform::by_name(&catalog.state, &table, batch.schema_ref(), false)?,
             };
             known.insert((batch.schema(), conform)).1.apply(&batch)
         };
         destination.insert(vec![batches.map(fit).boxed()], on_conflict, sequence, self.timeout()).await
-    }
-
-    pub(super) async fn copy_from(&self, copy: CopyFrom) -> Result<Outcome> {
-        for (option, value) in &copy.options {
-            if option != "format" || !value.as_ref().is_some_and(|format| format.eq_ignore_ascii_case("parquet")) {
-                refuse!("COPY … FROM reads Parquet, and its only option is FORMAT parquet");
-            }
-        }
-        let name = relation_name(&copy.table)?;
-        let on_conflict = self.on_conflict(&self.destination(&name)?.table, copy.on_conflict, true)?;
-        self.load(&name, &[copy.location], &on_conflict).await.map(Outcome::Inserted)
-    }
-
-    /// Loads Parquet files in one commit, creating the table from the first if it is absent.
-    pub async fn load(&self, table: &str, locations: &[String], on_conflict: &OnConflict) -> Result<u64> {
-        self.engine().storage.check_writable()?;
-        let (name, state) = (api_name(&self.pin, table)?, self.catalog.statement_state());
-        let files = find_files(state.runtime_env(), locations).await?;
-        let new_table = match files.first() {
-            None => refuse!("no file is named to load"),
-            Some(first) if self.pin.named(&name).is_none() => {
-                Some(Arc::new(table_def(&name, &nullable(first.schema()))?))
-            }
-            Some(_) => None,
-        };
-        // Which of two rows with one key comes first matters, so they must be read in order.
-        let readers = if matches!(on_conflict, OnConflict::Fail) { self.engine().parallelism } else { 1 };
-        let fill = |destination: Destination| async move {
-            destination
-                .insert(read_files(&state, &destination.table, files, readers)?, on_conflict, None, self.timeout())
-                .await
-        };
-        match new_table {
-            Some(table) => self.create_and_fill(vec![Edit::CreateTable(Arc::clone(&table))], &table, fill).await,
-            None => fill(self.destination(&name)?).await,
-        }
     }
 }
 

@@ -21,7 +21,7 @@ use super::{Context, api_name};
 use crate::arrays::stable_hashes;
 use crate::catalog::{ColumnId, ColumnStatistics, Id, Statistics};
 use crate::dialect::Job;
-use crate::error::{Error, ErrorKind, Result, refuse};
+use crate::error::{Error, ErrorKind, Result, code, refuse};
 use crate::provider::{Shared, TableSource, ViewSource};
 use crate::storage::{Edit, Relation};
 use crate::write::rebuild_view;
@@ -31,13 +31,13 @@ impl Context {
     pub(super) async fn maintain(&self, job: Job, names: &[String]) -> Result<()> {
         self.engine().storage.check_writable()?;
         if self.transaction().is_some() && job != Job::Analyze {
-            refuse!("VACUUM and REBUILD can't run inside a transaction");
+            refuse!(code::ACTIVE_TRANSACTION => "VACUUM and REBUILD can't run inside a transaction");
         }
         let mut ids: Vec<Id> =
             if names.is_empty() { self.pin.published().map(Relation::id).collect() } else { Vec::new() };
         for name in names {
             match (self.pin.named(name), job) {
-                (None, _) => refuse!("there is no table or view named {name}"),
+                (None, _) => return Err(Error::no_relation("table or view", name)),
                 (Some(Relation::PlainView(_)), _) => refuse!("{name} is an ordinary view, which stores nothing"),
                 (Some(Relation::Table(_)), Job::Rebuild) => {
                     refuse!("{name} is a table; REBUILD VIEW takes a continuous view")
@@ -112,14 +112,13 @@ impl Context {
     }
 }
 
+pub const MAINTENANCE_FUNCTIONS: [&str; 3] =
+    ["analyze_continuous_view", "vacuum_continuous_view", "rebuild_continuous_view"];
+
 /// Adds YMatrix's three functions. Each acts when its query runs, outside any transaction, and gives true.
 pub fn register_maintenance_functions(state: &mut SessionState, shared: &Weak<Shared>) {
     let vacuum = Job::Vacuum { full: false, analyze: false };
-    for (name, job) in [
-        ("analyze_continuous_view", Job::Analyze),
-        ("vacuum_continuous_view", vacuum),
-        ("rebuild_continuous_view", Job::Rebuild),
-    ] {
+    for (name, job) in MAINTENANCE_FUNCTIONS.into_iter().zip([Job::Analyze, vacuum, Job::Rebuild]) {
         let forms = [vec![DataType::Utf8], vec![DataType::Utf8, DataType::Boolean]]
             .into_iter()
             .take(if job == vacuum { 2 } else { 1 });

@@ -4,8 +4,10 @@ mod alter;
 mod continuous;
 mod ddl;
 mod insert;
+mod load;
 mod maintain;
 mod modify;
+mod parameters;
 mod planner;
 mod table;
 mod timeout;
@@ -17,6 +19,7 @@ use std::sync::Arc;
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::UInt64Type;
 use datafusion::common::TableReference;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::dataframe::DataFrame;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
@@ -25,18 +28,20 @@ use datafusion::prelude::SessionContext;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast::{self, ObjectName};
 
-pub use self::maintain::register_maintenance_functions;
+pub use self::load::{Input, Load};
+pub use self::maintain::{MAINTENANCE_FUNCTIONS, register_maintenance_functions};
 pub use self::modify::modified_table;
-pub use self::planner::Planner;
+pub use self::planner::{Planner, writes};
 pub use self::timeout::parse_timeout;
 pub use self::upsert::bind_conflict_parameters;
 use crate::catalog::TableDef;
 use crate::dialect::{CATALOG, SCHEMA, Statement};
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, code, refuse};
 use crate::exec::Timeout;
+use crate::load::store_for;
 use crate::provider::{Access, Catalog, SYSTEM, Shared};
 use crate::storage::{Action, Pin, Relation};
-use crate::write::{Destination, Engine, IngestExec, Operation, Transaction, count_batch, store_for};
+use crate::write::{Destination, Engine, IngestExec, Operation, Transaction, count_batch};
 
 /// What a statement gave.
 #[derive(Debug)]
@@ -77,6 +82,7 @@ pub struct Context {
     notices: Notices,
     catalog: Catalog,
     pin: Arc<Pin>,
+    is_read_only: bool,
 }
 
 impl Context {
@@ -95,7 +101,23 @@ impl Context {
             catalog: Catalog { access, state, names: Some(Arc::clone(&pin.snapshot)), sources: Vec::new() },
             pin,
             notices,
+            is_read_only: false,
         })
+    }
+
+    pub fn read_only(self, is_read_only: bool) -> Self {
+        Self { is_read_only, ..self }
+    }
+
+    fn check_permitted(&self) -> Result<()> {
+        if self.is_read_only {
+            refuse!(code::READ_ONLY => "this session or transaction is read-only");
+        }
+        Ok(())
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        self.check_permitted().and(self.engine().storage.check_writable())
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -124,10 +146,11 @@ impl Context {
 
     /// Where rows for the named table go.
     fn destination(&self, name: &str) -> Result<Destination> {
+        self.check_permitted()?;
         match self.pin.named(name) {
             Some(Relation::Table(table)) => Ok(self.destination_of(&table.def)),
             Some(_) => refuse!("{name} is a view; rows are added to tables, and changed there"),
-            None => refuse!("table {name} does not exist"),
+            None => Err(Error::no_relation("table", name)),
         }
     }
 
@@ -141,10 +164,23 @@ impl Context {
 
     /// Runs any statement but those that change the session itself.
     pub async fn execute(&self, statement: Statement) -> Result<Outcome> {
+        self.execute_any(statement).await.map_err(|error| match error.sqlstate() {
+            code::UNDEFINED_TABLE => error.suggesting(self.pin.published().map(Relation::name)),
+            _ => error,
+        })
+    }
+
+    async fn execute_any(&self, statement: Statement) -> Result<Outcome> {
+        // Those that are planned are checked by their plans.
+        match &statement {
+            Statement::DataFusion(_) => {}
+            Statement::Standard(standard) if !matches!(**standard, ast::Statement::Drop { .. }) => {}
+            _ => self.check_permitted()?,
+        }
         let statement = match statement {
             Statement::CreateTable(create) => return Box::pin(self.create_table(*create)).await,
             Statement::CreateView(create) => return Box::pin(self.create_view(*create)).await,
-            Statement::CopyFrom(copy) => return Box::pin(self.copy_from(*copy)).await,
+            Statement::CopyFrom(copy) => return Box::pin(self.copy_from(*copy, None)).await.map(Outcome::Inserted),
             Statement::CreateExtension(name) if name == "matrixts" => {
                 self.notices
                     .lock()
@@ -166,7 +202,7 @@ impl Context {
                     }
                     ast::Statement::Truncate(truncate) => return self.truncate(truncate).await,
                     ast::Statement::Insert(insert) => {
-                        if let Some(rows) = Box::pin(self.insert_values(insert)).await? {
+                        if let Some(rows) = Box::pin(self.insert_values(insert, None)).await? {
                             return Ok(Outcome::Inserted(rows));
                         }
                     }
@@ -184,9 +220,14 @@ impl Context {
 
     /// Runs a plan that writes, and hands back one that only reads.
     pub async fn run(&self, state: SessionState, mut plan: LogicalPlan) -> Result<Outcome> {
+        if self.is_read_only && plan.exists(|node| Ok(planner::writes(node) || matches!(node, LogicalPlan::Copy(_))))? {
+            self.check_permitted()?;
+        }
         match &plan {
-            LogicalPlan::Ddl(ddl) => refuse!("this statement ({}) is not supported", ddl.name()),
-            LogicalPlan::Statement(statement) => refuse!("this statement ({}) is not supported", statement.name()),
+            LogicalPlan::Ddl(ddl) => refuse!(code::NOT_SUPPORTED => "this statement ({}) is not supported", ddl.name()),
+            LogicalPlan::Statement(statement) => {
+                refuse!(code::NOT_SUPPORTED => "this statement ({}) is not supported", statement.name())
+            }
             // With parameters, the caller supplies their values to the frame and then collects it.
             _ if planner::writes(&plan) && plan.get_parameter_names()?.is_empty() => {
                 if let LogicalPlan::Dml(insert) = &mut plan {

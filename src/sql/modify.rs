@@ -20,8 +20,9 @@ use super::insert::{prepare_value, round_into_integers};
 use super::planner::Write;
 use super::{Context, relation_name};
 use crate::catalog::TableDef;
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, Result, code, refuse};
 use crate::functions::session_zone;
+use crate::load::FileAccess;
 use crate::provider::TARGET;
 use crate::write::{Destination, Operation};
 use crate::{dialect, rewrite};
@@ -70,7 +71,9 @@ pub(super) fn assigned_values(table: &TableDef, assignments: Vec<Assignment>) ->
                 .exactly_one()
                 .ok()
                 .and_then(|name| table.schema.index_of(&dialect::normalize(name.as_ident()?)).ok());
-            let Some(position) = column else { refuse!("table {} has no column named {name}", table.name) };
+            let Some(position) = column else {
+                return Err(Error::no_column(&table.name, &name.to_string(), &table.schema));
+            };
             if values.iter().any(|(other, _)| *other == position) {
                 refuse!("column {name} is set more than once");
             }
@@ -138,7 +141,7 @@ impl Modify {
             _ => return Ok(None),
         };
         if returns {
-            refuse!("RETURNING is not supported");
+            refuse!(code::NOT_SUPPORTED => "RETURNING is not supported");
         }
         if !is_plain || !modify.tables[0].joins.is_empty() {
             refuse!("UPDATE and DELETE change one table; join others with UPDATE … FROM or DELETE … USING");
@@ -156,6 +159,10 @@ impl Context {
         }
         let write = match inner {
             DataFusionStatement::Statement(standard) => self.lower(innermost(standard))?,
+            DataFusionStatement::CopyTo(copy) => {
+                copy.target = FileAccess::of(state.config()).resolve(&copy.target)?;
+                None
+            }
             _ => None,
         };
         let plan = dialect::plan(state, statement).await?;

@@ -12,7 +12,8 @@ use itertools::Itertools;
 
 use crate::arrays::{ordinals, stable_hashes};
 use crate::catalog::{
-    ColumnDef, ColumnId, Id, Partitioning, ROW_ID_NAME, Retention, SortColumn, Stride, TableDef, stored_type,
+    ColumnDef, ColumnId, Id, MAX_COLUMNS, Partitioning, ROW_ID_NAME, Retention, SortColumn, Stride, TableDef,
+    stored_type,
 };
 use crate::dialect::{self, Options, PartitionBy, TableClauses};
 use crate::error::{Error, Result, refuse};
@@ -21,7 +22,6 @@ use crate::storage::check_storable;
 
 const DEFAULT_SEGMENTS: u16 = 8;
 const MAX_SEGMENTS: u16 = 256;
-const MAX_COLUMNS: usize = 1600;
 const INTERVAL: DataType = DataType::Interval(IntervalUnit::MonthDayNano);
 
 /// Checks a table's columns, and gives them their stored types.
@@ -53,7 +53,7 @@ pub(super) fn table_def(name: &str, columns: &Schema) -> Result<TableDef> {
         name: name.to_owned(),
         version: 0,
         schema,
-        columns: (0..next_column).map(|id| ColumnDef { id, default: None, initial: None }).collect(),
+        columns: (0..next_column).map(ColumnDef::plain).collect(),
         next_column,
         distributed_by: Vec::new(),
         segments: 1,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Clock, DeadRows, Pieces, Stamp};
-use crate::catalog::{ColumnId, Id, PlainViewDef, Retention, Statistics, TableDef, ViewDef};
+use crate::catalog::{ColumnId, FileRecord, Id, PlainViewDef, Retention, Statistics, TableDef, ViewDef};
 use crate::error::Result;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -87,6 +87,11 @@ pub enum Edit {
         table: Id,
         writer: String,
         number: u64,
+    },
+    /// Notes a file that `ingest` has loaded, or failed to.
+    Loaded {
+        table: Id,
+        file: Arc<FileRecord>,
     },
     /// Sets how long a view keeps its groups.
     Retain {

@@ -7,12 +7,14 @@
 mod action;
 mod checkpoint;
 mod commit;
+mod detached;
 mod file;
 mod folder;
 mod follow;
 mod garbage;
 mod layout;
 mod lease;
+mod location;
 mod log;
 mod open;
 mod piece;
@@ -27,14 +29,16 @@ use tokio::sync::{broadcast, watch};
 
 pub use self::action::{Action, Append, Edit, PerView};
 pub use self::commit::{Commit, Tail};
+pub use self::detached::put_actions;
 pub use self::file::{Block, Files, PieceWriter, ValueRanges, check_storable, prune, prune_to_ranges, read_row_group};
 pub use self::folder::{DiskCall, DiskHook};
+pub use self::location::Location;
 pub use self::open::Options;
 pub use self::piece::{Body, Piece, Pieces, Place, Role, by_place, in_segment, row_ids};
 pub use self::row_set::{DeadRows, RowSet};
 pub use self::snapshot::{Clock, Relation, Snapshot, Stamp, Table, View};
 pub use self::store::{Store, remote_store};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, code};
 
 /// One open database's durable state.
 pub struct Storage {
@@ -127,7 +131,7 @@ impl Storage {
 
     pub fn check_writable(&self) -> Result<()> {
         if self.is_read_only() {
-            return Err(Error::invalid("the database is open read-only"));
+            return Err(Error::invalid("the database is open read-only").coded(code::READ_ONLY));
         }
         match self.halted.get().or(self.files.store().failed_sync()) {
             Some(error) => Err(error.clone()),

@@ -80,7 +80,7 @@ impl Storage {
         Ok(storage)
     }
 
-    fn new(files: Arc<Files>, snapshot: Snapshot, log: Writer, duty: Duty) -> Arc<Self> {
+    pub(super) fn new(files: Arc<Files>, snapshot: Snapshot, log: Writer, duty: Duty) -> Arc<Self> {
         Arc::new(Self {
             tail_memory: files.memory().reserve("Runfold log tail"),
             files,

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, new_null_array};
 use arrow::compute::kernels::cmp::distinct;
+use arrow::compute::kernels::zip::zip;
 use arrow::compute::{can_cast_types, cast};
-use arrow::datatypes::{DataType, Decimal128Type, Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Decimal128Type, Field, FieldRef, Schema, SchemaRef};
 use arrow::util::display::array_value_to_string;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, cast as cast_expr};
@@ -15,7 +16,7 @@ use itertools::Itertools;
 use crate::arrays::{canonical_floats, retype};
 use crate::catalog::TableDef;
 use crate::dialect;
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, Result, code, refuse};
 use crate::functions::{cast_rounding_time, session_zone};
 
 /// Each column's default, cast to its type.
@@ -32,10 +33,34 @@ pub fn defaults(state: &SessionState, table: &TableDef) -> Result<Vec<Option<Exp
         .collect()
 }
 
-enum Source {
-    Input(usize),
-    Default(Arc<dyn PhysicalExpr>),
-    Null,
+/// The column that a name means: its own, or else the only one that differs just in case.
+pub fn column_for(schema: &Schema, name: &str) -> Option<usize> {
+    let ignoring_case = || {
+        schema
+            .fields()
+            .iter()
+            .positions(|column| column.name().to_lowercase() == name.to_lowercase())
+            .exactly_one()
+            .ok()
+    };
+    schema.fields().find(name).map(|(position, _)| position).or_else(ignoring_case)
+}
+
+/// Whether each struct has the same fields in both types. Arrow would match others by position.
+fn has_same_fields(from: &DataType, to: &DataType) -> bool {
+    use DataType::*;
+    match (from, to) {
+        (Struct(from), Struct(to)) => {
+            let has_match = |field: &FieldRef| {
+                to.find(field.name()).is_some_and(|(_, other)| has_same_fields(field.data_type(), other.data_type()))
+            };
+            from.len() == to.len() && from.iter().all(has_match)
+        }
+        (List(from) | LargeList(from) | FixedSizeList(from, _), List(to) | LargeList(to) | FixedSizeList(to, _)) => {
+            has_same_fields(from.data_type(), to.data_type())
+        }
+        _ => true,
+    }
 }
 
 pub struct Conform {
@@ -45,32 +70,27 @@ pub struct Conform {
     sources: Vec<Source>,
 }
 
+/// Where the input has a column, and its default.
+type Source = (Option<usize>, Option<Arc<dyn PhysicalExpr>>);
+
 impl Conform {
     /// For batches that have the table's columns in order.
     pub fn by_position(table: &Arc<TableDef>) -> Self {
         Self {
             table: Arc::clone(table),
             seen_as: Arc::clone(&table.schema),
-            sources: (0..table.columns.len()).map(Source::Input).collect(),
+            sources: (0..table.columns.len()).map(|at| (Some(at), None)).collect(),
         }
     }
 
     /// Matches columns by name, ignoring case unless that is ambiguous. Missing ones take their default.
-    pub fn by_name(state: &SessionState, table: &Arc<TableDef>, input: &Schema) -> Result<Self> {
+    /// With `has_gaps`, single rows may lack a column too.
+    pub fn by_name(state: &SessionState, table: &Arc<TableDef>, input: &Schema, has_gaps: bool) -> Result<Self> {
         let seen_as = table.schema_in(session_zone(state.config_options()));
         let (mut inputs, mut unknown) = (vec![None; table.columns.len()], Vec::new());
         for (at, field) in input.fields().iter().enumerate() {
-            let ignoring_case = || {
-                seen_as
-                    .fields()
-                    .iter()
-                    .positions(|column| column.name().to_lowercase() == field.name().to_lowercase())
-                    .exactly_one()
-                    .ok()
-            };
-            let Some(position) =
-                seen_as.fields().find(field.name()).map(|(position, _)| position).or_else(ignoring_case)
-            else {
+            let is_in_place = seen_as.fields().get(at).is_some_and(|column| column.name() == field.name());
+            let Some(position) = is_in_place.then_some(at).or_else(|| column_for(&seen_as, field.name())) else {
                 unknown.push(field.name());
                 continue;
             };
@@ -78,6 +98,7 @@ impl Conform {
             let to = column.data_type();
             // A bare number could be seconds, milliseconds or days.
             if !can_cast_types(from, to)
+                || !has_same_fields(from, to)
                 || (from.is_numeric() && to.is_temporal())
                 || (from.is_temporal() && to.is_numeric())
             {
@@ -92,15 +113,12 @@ impl Conform {
             }
         }
         if !unknown.is_empty() {
-            refuse!("table {} has no column named {}", table.name, unknown.iter().join(", "));
+            return Err(Error::no_column(&table.name, &unknown.iter().join(", "), &seen_as));
         }
-        let mut defaults = if inputs.contains(&None) { defaults(state, table)? } else { Vec::new() };
+        let mut defaults = if has_gaps || inputs.contains(&None) { defaults(state, table)? } else { Vec::new() };
         let source = |(position, input): (usize, Option<usize>)| {
-            Ok(match (input, defaults.get_mut(position).and_then(Option::take)) {
-                (Some(at), _) => Source::Input(at),
-                (None, Some(default)) => Source::Default(dialect::compile_constant(state, default)?),
-                (None, None) => Source::Null,
-            })
+            let default = defaults.get_mut(position).and_then(Option::take).filter(|_| has_gaps || input.is_none());
+            Ok((input, default.map(|default| dialect::compile_constant(state, default)).transpose()?))
         };
         Ok(Self {
             table: Arc::clone(table),
@@ -114,33 +132,41 @@ impl Conform {
     }
 
     pub fn apply(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let column = |((source, field), stored): ((&Source, &Arc<Field>), &Arc<Field>)| {
+        self.apply_with_gaps(batch, |_| None)
+    }
+
+    /// `absent` gives the rows that lack the batch's column at a position, and so take the default.
+    pub fn apply_with_gaps(
+        &self,
+        batch: &RecordBatch,
+        absent: impl Fn(usize) -> Option<BooleanArray>,
+    ) -> Result<RecordBatch> {
+        let column = |(position, (input, default)): (usize, &Source)| {
+            let (field, stored) = (self.seen_as.field(position), self.table.schema.field(position));
             let fitted = || {
-                let values = match source {
-                    Source::Input(at) => Arc::clone(batch.column(*at)),
-                    Source::Default(default) => default.evaluate(batch)?.into_array(batch.num_rows())?,
-                    Source::Null => new_null_array(field.data_type(), batch.num_rows()),
+                let given = input.map(|at| convert(Arc::clone(batch.column(at)), field.data_type())).transpose()?;
+                let evaluate = |default: &Arc<dyn PhysicalExpr>| {
+                    convert(default.evaluate(batch)?.into_array(batch.num_rows())?, field.data_type())
                 };
-                let values = convert(values, field.data_type())?;
+                let values = match (given, default, input.and_then(&absent)) {
+                    (Some(given), Some(default), Some(absent)) => zip(&absent, &evaluate(default)?, &given)?,
+                    (Some(given), ..) => given,
+                    (None, Some(default), _) => evaluate(default)?,
+                    (None, None, _) => new_null_array(field.data_type(), batch.num_rows()),
+                };
                 if !field.is_nullable() && values.null_count() > 0 {
-                    refuse!("it is NOT NULL, but a row has no value for it");
+                    refuse!(code::NOT_NULL_VIOLATION => "it is NOT NULL, but a row has no value for it");
                 }
                 Ok::<_, Error>(retype(&values, stored.data_type())?)
             };
             fitted().map_err(|error| error.within(format!("column {} of {}", field.name(), self.table.name)))
         };
-        let columns = self
-            .sources
-            .iter()
-            .zip(self.seen_as.fields())
-            .zip(self.table.schema.fields())
-            .map(column)
-            .collect::<Result<_>>()?;
+        let columns = self.sources.iter().enumerate().map(column).collect::<Result<_>>()?;
         Ok(RecordBatch::try_new(Arc::clone(&self.table.schema), columns)?)
     }
 }
 
-/// Casts, refusing to drop a fraction or a time of day, or to overflow.
+/// Casts, refusing to drop a digit or a time of day, or to overflow.
 fn convert(values: ArrayRef, to: &DataType) -> Result<ArrayRef> {
     let from = values.data_type();
     let converted = if from == to { Arc::clone(&values) } else { cast_rounding_time(&values, to)? };
@@ -149,13 +175,16 @@ fn convert(values: ArrayRef, to: &DataType) -> Result<ArrayRef> {
         (DataType::Timestamp(..), DataType::Timestamp(..)) => false,
         (DataType::Timestamp(..), _) => !to.is_string(),
         (_, DataType::Boolean) => from.is_numeric(),
-        _ => to.is_integer() && (from.is_floating() || from.is_decimal()),
+        (DataType::Decimal128(_, from), DataType::Decimal128(_, to)) => to < from,
+        (DataType::Int64 | DataType::UInt64, DataType::Float64) => true,
+        (_, DataType::Float32) => from.is_integer(),
+        _ => (to.is_integer() || to.is_decimal()) && (from.is_floating() || from.is_decimal()),
     };
     if truncates
         && let Some(row) =
             distinct(&canonical_floats(&values)?, &cast(&converted, from)?)?.values().set_indices().next()
     {
-        refuse!("{} can't be stored as {to} without loss", array_value_to_string(&values, row)?);
+        refuse!(code::DATA_EXCEPTION => "{} can't be stored as {to} without loss", array_value_to_string(&values, row)?);
     }
     if let DataType::Decimal128(precision, _) = to {
         converted.as_primitive::<Decimal128Type>().validate_decimal_precision(*precision)?;

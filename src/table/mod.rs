@@ -8,7 +8,7 @@ mod read;
 mod scan;
 mod segments;
 
-pub use conform::{Conform, defaults};
+pub use conform::{Conform, column_for, defaults};
 pub use lookup::{Found, find_by_key};
 pub use partitions::{Admission, split_by_partition};
 pub use projection::Projection;

@@ -14,7 +14,7 @@ use datafusion::physical_plan::{
 use futures::TryStreamExt;
 
 use super::{Projection, read_parts, split_parts};
-use crate::catalog::{self, ColumnId};
+use crate::catalog::{self, ColumnId, TableDef};
 use crate::exec::{self, PruningCounts, debug_as_name, operator_basics};
 use crate::storage::{DeadRows, Pieces, Pin, Table};
 
@@ -38,17 +38,17 @@ pub fn column_estimates(
 }
 
 pub struct PartScanExec {
-    table: String,
-    projection: Projection,
+    pub table: Arc<TableDef>,
+    pub projection: Projection,
     dead: DeadRows,
     analyzed: Option<Arc<catalog::Statistics>>,
-    shares: Vec<Pieces>,
+    pub shares: Vec<Pieces>,
     rows: Precision<usize>,
     counts: PruningCounts,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
     /// Other scans of the statement find its snapshot through this.
-    pin: Arc<Pin>,
+    pub pin: Arc<Pin>,
 }
 debug_as_name!(PartScanExec);
 
@@ -58,7 +58,7 @@ impl PartScanExec {
         let counts = PruningCounts::new(["parts_read", "parts_pruned"], &parts, table.parts.iter());
         let (rows, shares) = (parts.iter().map(|part| part.rows as usize).sum(), split_parts(&parts, partitions));
         Self {
-            table: table.def.name.clone(),
+            table: Arc::clone(&table.def),
             dead: table.dead.clone(),
             analyzed: table.statistics.clone(),
             rows: if counts.reads_all() {
@@ -79,7 +79,7 @@ impl PartScanExec {
 impl DisplayAs for PartScanExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let columns: Vec<_> = self.schema().fields().iter().map(|field| field.name().clone()).collect();
-        write!(f, "PartScanExec: table={}, columns=[{}]", self.table, columns.join(", "))
+        write!(f, "PartScanExec: table={}, columns=[{}]", self.table.name, columns.join(", "))
     }
 }
 

@@ -58,6 +58,7 @@ impl RunBuilder {
 
     /// Adds rows that have just the view's input columns.
     pub async fn push_input(&mut self, segment: u16, input: RecordBatch) -> Result<()> {
+        self.feed.meter.iter().for_each(|meter| meter.advance_rows(input.num_rows()));
         let (before, aggregation) = match self.segments.entry(segment) {
             Entry::Occupied(entry) => (entry.get().size(), entry.into_mut()),
             Entry::Vacant(entry) => (0, entry.insert(Aggregation::new(&self.feed)?)),

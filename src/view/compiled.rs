@@ -286,6 +286,7 @@ impl Compiler<'_> {
                 layout,
                 input: input.clone(),
                 row_test: None,
+                meter: None,
                 filters,
                 keys,
                 key_tests: Vec::new(),

@@ -14,6 +14,7 @@ use super::{Intake, Layout, RunBuilder};
 use crate::arrays::KeySet;
 use crate::error::Result;
 use crate::exec::{BATCH_ROWS, all_of};
+use crate::progress::Meter;
 use crate::storage::{DeadRows, Files, Piece, Pieces};
 use crate::table::{Projection, read_parts, split_parts};
 
@@ -56,6 +57,7 @@ pub struct Feed {
     pub(super) key_tests: Vec<Test>,
     /// One for each of the layout's aggregates.
     pub(super) aggregates: Vec<AggregateInputs>,
+    pub(super) meter: Option<Arc<Meter>>,
 }
 
 #[derive(Clone)]
@@ -71,6 +73,11 @@ impl Feed {
     pub fn keeping(mut self, test: impl IntoIterator<Item = Test>) -> Self {
         self.key_tests.extend(test);
         self
+    }
+
+    /// Counts the rows that it is given.
+    pub fn metered(&self, meter: Arc<Meter>) -> Self {
+        Self { meter: Some(meter), ..self.clone() }
     }
 
     /// Makes only the aggregates at ascending positions, and reads only the columns that they need.

@@ -16,28 +16,38 @@ pub fn converter(keys: &[FieldRef]) -> Result<RowConverter> {
 }
 
 /// Positions of `keys` in key order, each with whether it differs from the one before.
-pub fn sorted<'a>(keys: &'a [&[u8]]) -> impl Iterator<Item = (usize, bool)> + 'a {
-    const PREFIX_BYTES: usize = 16;
-    // Most keys fit in the prefix, and then sort as integers. No encoded key is the start of another.
-    let prefix = |key: &[u8]| {
-        let (mut bytes, length) = ([0; PREFIX_BYTES], key.len().min(PREFIX_BYTES));
-        bytes[..length].copy_from_slice(&key[..length]);
-        let prefix = u128::from_be_bytes(bytes);
-        ((prefix >> 64) as u64, prefix as u64)
-    };
-    let mut order: Vec<((u64, u64), usize)> = keys.iter().map(|key| prefix(key)).zip(0..).collect();
-    let all_short = keys.iter().all(|key| key.len() <= PREFIX_BYTES);
-    // The stable sort finds stretches that are already sorted, so it merges runs in n log k.
-    if all_short {
-        order.sort_by_key(|((high, low), _)| u128::from(*high) << 64 | u128::from(*low));
-    } else {
-        order.sort_by(|left, right| left.0.cmp(&right.0).then_with(|| keys[left.1].cmp(keys[right.1])));
+pub fn sorted(keys: &[&[u8]]) -> impl Iterator<Item = (usize, bool)> + use<> {
+    const WINDOW: usize = 16;
+    struct Entry {
+        bytes: (u64, u64),
+        at: u32,
+        differs: bool,
     }
-    let mut previous: Option<((u64, u64), usize)> = None;
-    order.into_iter().map(move |(prefix, at)| {
-        let repeats = previous
-            .replace((prefix, at))
-            .is_some_and(|(before, before_at)| before == prefix && (all_short || keys[before_at] == keys[at]));
-        (at, !repeats)
-    })
+    let mut order: Vec<_> = (0..keys.len() as u32).map(|at| Entry { bytes: (0, 0), at, differs: true }).collect();
+    // Keys are sorted as integers, a window of their bytes at a time. No encoded key is the start of another.
+    let (mut ties, longest) = (vec![(0..keys.len(), 0)], keys.iter().map(|key| key.len()).max().unwrap_or(0));
+    while let Some((tie, depth)) = ties.pop() {
+        let entries = &mut order[tie.clone()];
+        for entry in entries.iter_mut() {
+            let (mut window, rest) = ([0; WINDOW], keys[entry.at as usize].get(depth..).unwrap_or_default());
+            match rest.first_chunk() {
+                Some(whole) => window = *whole,
+                None => window[..rest.len()].copy_from_slice(rest),
+            }
+            let bytes = u128::from_be_bytes(window);
+            entry.bytes = ((bytes >> 64) as u64, bytes as u64);
+        }
+        // The stable sort finds stretches that are already sorted, so it merges runs in n log k.
+        entries.sort_by_key(|entry| u128::from(entry.bytes.0) << 64 | u128::from(entry.bytes.1));
+        let mut start = tie.start;
+        for alike in entries.chunk_by_mut(|left, right| left.bytes == right.bytes) {
+            if alike.len() > 1 && longest > depth + WINDOW && keys[alike[0].at as usize].len() > depth + WINDOW {
+                ties.push((start..start + alike.len(), depth + WINDOW));
+            } else {
+                alike[1..].iter_mut().for_each(|entry| entry.differs = false);
+            }
+            start += alike.len();
+        }
+    }
+    order.into_iter().map(|entry| (entry.at as usize, entry.differs))
 }

@@ -42,7 +42,7 @@ pub use self::finish::FinalAggregateExec;
 use self::merge::{Layout, merge};
 pub use self::read::{RunReader, states_of};
 pub use self::revise::GroupChange;
-pub use self::scan::{Edges, KeyFilter, RunScanExec};
+pub use self::scan::{Edges, KeyFilter, RunScanExec, RunSelection};
 pub use self::shape::{Output, Shape, Yield};
 use crate::catalog::{Definition, Id, ViewDef};
 use crate::error::{Result, refuse};

@@ -55,7 +55,7 @@ impl RunReader {
     }
 
     /// Like [`Self::passing`], for a filter that may fail.
-    pub(super) fn filtered_by(self, filter: Option<Arc<dyn PhysicalExpr>>) -> Self {
+    pub fn filtered_by(self, filter: Option<Arc<dyn PhysicalExpr>>) -> Self {
         Self { filter: filter.map(passes), ..self }
     }
 

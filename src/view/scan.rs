@@ -11,8 +11,9 @@ use datafusion::physical_plan::{
 };
 use itertools::Itertools;
 
-use super::{Feed, Intake, RunReader, merge};
-use crate::catalog::Statistics;
+use super::{CompiledView, Feed, Intake, RunReader, merge};
+use crate::catalog::{Id, Statistics};
+use crate::error::Result;
 use crate::exec::{self, PruningCounts, debug_as_name, operator_basics};
 use crate::storage::{DeadRows, Files, Pieces, Pin, Role, View, in_segment};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -24,6 +25,20 @@ pub struct KeyFilter {
     pub text: String,
     /// The keys that it sets to one value.
     pub fixed_keys: Vec<usize>,
+}
+
+/// Which of a view's aggregates are read, and from which horizon on.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct RunSelection {
+    pub view: Id,
+    pub aggregates: Vec<usize>,
+    pub horizon: Option<i64>,
+}
+
+impl RunSelection {
+    pub fn reader(&self, view: &CompiledView) -> Result<RunReader> {
+        Ok(RunReader::selecting(&view.layout, &self.aggregates)?.passing(view.within_horizon(self.horizon)?))
+    }
 }
 
 /// The groups that are aggregated from the table, since the view has them otherwise or not at all.
@@ -42,15 +57,17 @@ pub struct RunScanExec {
     view: String,
     pub(super) reader: RunReader,
     pub(super) analyzed: Option<Arc<Statistics>>,
-    filter: Option<KeyFilter>,
-    segments: Vec<(u16, Pieces)>,
+    /// Set if this and the filter are all that its reader is made of.
+    pub selection: Option<RunSelection>,
+    pub filter: Option<KeyFilter>,
+    pub segments: Vec<(u16, Pieces)>,
     edges: Option<Edges>,
     counts: PruningCounts,
     pub(super) memory: Arc<MemoryReservation>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
     /// Other scans of the statement find its snapshot through this.
-    pin: Arc<Pin>,
+    pub pin: Arc<Pin>,
 }
 debug_as_name!(RunScanExec);
 
@@ -75,6 +92,7 @@ impl RunScanExec {
             properties: exec::properties(EquivalenceProperties::new(Arc::clone(&reader.layout.schema)), segments.len()),
             reader: reader.filtered_by(filter.as_ref().map(|filter| Arc::clone(&filter.expr))),
             analyzed: stored.and_then(|stored| stored.statistics.clone()),
+            selection: None,
             filter,
             segments,
             edges,

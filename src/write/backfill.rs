@@ -9,7 +9,7 @@ use datafusion::physical_expr::expressions::NotExpr;
 use futures::TryStreamExt;
 use futures::future::BoxFuture;
 
-use super::{Engine, Transaction};
+use super::{Engine, Job, Transaction};
 use crate::catalog::{Id, ViewDef};
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::Timeout;
@@ -77,9 +77,13 @@ async fn inherited(engine: &Engine, snapshot: &Snapshot, view: &ViewDef, intake:
 pub async fn recomputed_totals(engine: &Engine, snapshot: &Snapshot, view: Id) -> Result<Pieces> {
     let (stored, compiled) = (snapshot.view(view)?, engine.views.get(snapshot, view)?);
     let table = snapshot.table(stored.def.table())?;
-    let mut runs = engine
-        .runs_of(&compiled.feed, &table.parts.iter().cloned().collect::<Pieces>(), &table.dead, Intake::Add)
-        .await?;
+    let feed = Arc::new(compiled.feed.metered(engine.meters.start(table.rows())));
+    let mut runs = match engine.hand_over(snapshot, Job::Backfill { view }).await? {
+        Some(actions) => actions.iter().flat_map(Action::additions).flat_map(|(_, runs)| runs).cloned().collect(),
+        None => {
+            engine.runs_of(&feed, &table.parts.iter().cloned().collect::<Pieces>(), &table.dead, Intake::Add).await?
+        }
+    };
     let as_total = |run: &Arc<Piece>| {
         Arc::new(Piece { id: Id::random(), place: Place::totals(run.place.segment), body: run.body.clone(), ..**run })
     };

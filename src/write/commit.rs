@@ -11,6 +11,7 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 
+use super::cancel::set_committing;
 use super::change::Change;
 use super::{Engine, Transaction};
 use crate::catalog::Id;
@@ -132,7 +133,8 @@ impl Engine {
             if is_retry {
                 base.with(&actions)?;
             }
-            match self.storage.commit(actions).await {
+            set_committing(true);
+            match self.storage.commit(actions).await.inspect_err(|_| set_committing(false)) {
                 // Perhaps only a new view, which the changes must now cover.
                 Err(error) if error.kind() == ErrorKind::Conflict => is_retry = true,
                 outcome => return outcome.map(drop),

@@ -12,11 +12,12 @@ use super::commit::Step;
 use super::keyed::{Chunker, KeyedInsert};
 use super::remove::{Removal, Remover};
 use super::stage::Stager;
-use super::{Engine, OnConflict, Transaction};
+use super::{Engine, Job, OnConflict, Transaction};
 use crate::arrays::retype_batch;
 use crate::catalog::TableDef;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{Batches, Timeout, all_of};
+use crate::load::{Reading, Slice};
 use crate::storage::{Edit, RowSet, Snapshot, row_ids};
 use crate::table::Conform;
 
@@ -101,6 +102,24 @@ impl Destination {
                 outcome => outcome,
             }
         })
+    }
+
+    /// Has workers load the slices, if it is a job for them, and returns how many rows they had.
+    pub async fn load_elsewhere(&self, slices: &[Slice], reading: &Reading, timeout: Timeout) -> Result<Option<u64>> {
+        let (snapshot, job) = (self.snapshot(), Job::Load { table: &self.table, slices, reading });
+        // Executors take the table from the snapshot, and the statement may know an older version.
+        if snapshot.table(self.table.id)?.def.version != self.table.version {
+            return Ok(None);
+        }
+        let Some(actions) = timeout.limit(self.engine.hand_over(&snapshot, job)).await? else { return Ok(None) };
+        let append = Stager::new(&self.engine, &snapshot, &self.table)?.gather(&actions)?;
+        let (rows, keys) = (
+            append.parts.iter().map(|part| part.rows).sum(),
+            if self.table.primary_key.is_empty() { Keys::NotNew } else { Keys::Unchecked },
+        );
+        reading.meter.advance(0, rows);
+        let steps = Vec::from_iter((rows > 0).then(|| Step::Change(Change::new(append, Removal::default(), keys))));
+        self.engine.submit_steps(self.transaction.as_deref(), steps).await.map(|()| Some(rows))
     }
 
     /// Updates or deletes rows, as [`super::Operation::Modify`] describes, and returns how many.

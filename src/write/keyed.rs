@@ -123,7 +123,8 @@ fn duplicate(kind: ErrorKind, table: &TableDef, keys: &KeySet, row: usize) -> Er
             kind,
             format!("someone else gave {} the key {key} meanwhile; run the transaction again", table.name),
         ),
-        _ => Error::new(kind, format!("duplicate key {key} violates the primary key of {}", table.name)),
+        _ => Error::new(kind, format!("duplicate key {key} violates the primary key of {}", table.name))
+            .coded(crate::error::code::UNIQUE_VIOLATION),
     }
 }
 

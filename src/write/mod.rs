@@ -4,6 +4,7 @@
 //! *Committing* makes them visible together. Whatever is staged and then dropped deletes itself.
 
 mod backfill;
+mod cancel;
 mod change;
 mod commit;
 mod conflict;
@@ -13,21 +14,23 @@ mod ingest;
 mod keyed;
 mod remove;
 mod repair;
-mod source;
 mod stage;
 mod transaction;
+mod workers;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use self::backfill::{create_view, rebuild_view, recomputed_totals};
+pub use self::cancel::unless_cancelled;
 pub use self::commit::Step;
 pub use self::conflict::{ConflictUpdate, OnConflict};
 pub use self::destination::Destination;
 pub use self::history::{discard_history, expire};
 pub use self::ingest::{COUNT, IngestExec, Operation, count_batch};
-pub use self::source::{find_files, read_files, store_for};
-pub use self::transaction::Transaction;
+pub use self::transaction::{Savepoint, Transaction};
+pub use self::workers::{Activity, Job, Workers};
+use crate::progress::Meters;
 use crate::storage::{Relation, Storage};
 use crate::view::Views;
 
@@ -37,6 +40,8 @@ pub struct Engine {
     pub views: Views,
     /// How many threads one job should use.
     pub parallelism: usize,
+    pub meters: Meters,
+    pub workers: Option<Arc<dyn Workers>>,
     next_row_id: AtomicU64,
     /// Held, shared or alone, by each commit to a table's rows.
     turns: commit::Locks,
@@ -52,14 +57,20 @@ impl Engine {
             storage,
             views,
             parallelism,
+            meters: Meters::default(),
+            workers: None,
             next_row_id: next_row_id.unwrap_or(0).into(),
             turns: Default::default(),
             updaters: Default::default(),
         }
     }
 
-    fn new_row_ids(&self, count: usize) -> std::ops::Range<u64> {
-        let first = self.next_row_id.fetch_add(count as u64, Ordering::Relaxed);
-        first..first + count as u64
+    pub fn with_workers(self, workers: Option<Arc<dyn Workers>>) -> Self {
+        Self { workers, ..self }
+    }
+
+    pub fn new_row_ids(&self, count: u64) -> std::ops::Range<u64> {
+        let first = self.next_row_id.fetch_add(count, Ordering::Relaxed);
+        first..first + count
     }
 }

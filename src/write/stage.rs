@@ -16,7 +16,7 @@ use crate::arrays::{batch_bytes, compact_batch};
 use crate::catalog::{Id, TableDef};
 use crate::error::Result;
 use crate::exec::{BATCH_ROWS, Batches, all_of};
-use crate::storage::{Append, PerView, Piece, PieceWriter, Place, Role, Snapshot};
+use crate::storage::{Action, Append, PerView, Piece, PieceWriter, Place, Role, Snapshot};
 use crate::table::{Admission, split_by_partition, split_by_segment};
 use crate::view::{CompiledView, Intake, LOG_RUN_BYTES, RunBuilder};
 
@@ -71,24 +71,40 @@ impl Stager {
             (1, Some(only)) => vec![only.await?],
             (_, first) => all_of(first.into_iter().chain(jobs).collect()).await?,
         };
-        for (relation, pieces) in results.into_iter().flatten() {
-            match staged.runs.iter_mut().find(|(view, _)| *view == relation) {
-                Some((_, runs)) => runs.extend(pieces),
-                None => staged.parts.extend(pieces),
-            }
-        }
+        results.into_iter().flatten().for_each(|(relation, pieces)| staged.add(relation, pieces));
         Ok(())
     }
 
     /// The rows with the part schema, and so with ids.
     pub fn numbered(&self, rows: &RecordBatch) -> Result<RecordBatch> {
-        let ids = Arc::new(UInt64Array::from_iter_values(self.engine.new_row_ids(rows.num_rows())));
+        let ids = Arc::new(UInt64Array::from_iter_values(self.engine.new_row_ids(rows.num_rows() as u64)));
         Ok(RecordBatch::try_new(Arc::clone(&self.part_schema), [rows.columns(), &[ids]].concat())?)
+    }
+
+    /// What workers have staged, as one append. Each knew only of its own partitions.
+    pub fn gather(&self, actions: &[Action]) -> Result<Append> {
+        let mut append = self.nothing();
+        append.absorb(actions);
+        append.parts.iter().try_for_each(|part| self.admission.check(part.place.partition)).map(|()| append)
     }
 
     fn placed(&self, segment: u16, rows: RecordBatch) -> Result<Vec<(Place, RecordBatch)>> {
         let admit = |(partition, rows)| self.admission.check(partition).map(|()| (Place { partition, segment }, rows));
         split_by_partition(&self.table, rows)?.into_iter().map(admit).collect()
+    }
+}
+
+impl Engine {
+    /// Stages rows for another process to commit.
+    pub async fn stage_in_files(
+        self: &Arc<Self>,
+        snapshot: &Snapshot,
+        table: &Arc<TableDef>,
+        inputs: Vec<Batches>,
+    ) -> Result<Append> {
+        let stager = Stager::new(self, snapshot, table)?;
+        let mut append = stager.nothing();
+        stager.stage(inputs, false, &mut append).await.map(|()| append)
     }
 }
 

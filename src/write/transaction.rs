@@ -21,6 +21,14 @@ pub struct Transaction {
     memory: MemoryReservation,
 }
 
+/// A moment in a transaction, to roll back to.
+#[derive(Clone)]
+pub struct Savepoint {
+    pin: Arc<Pin>,
+    steps: usize,
+    bytes: usize,
+}
+
 impl Transaction {
     pub fn begin(engine: &Engine, pin: Arc<Pin>) -> Arc<Self> {
         Arc::new(Self {
@@ -51,6 +59,18 @@ impl Transaction {
         *pin = before.with_snapshot(next);
         steps.extend(new);
         Ok(())
+    }
+
+    pub fn savepoint(&self) -> Savepoint {
+        let (pin, steps) = &*self.state.lock();
+        Savepoint { pin: Arc::clone(pin), steps: steps.as_ref().map_or(0, Vec::len), bytes: self.memory.size() }
+    }
+
+    pub fn roll_back_to(&self, savepoint: &Savepoint) {
+        let (pin, steps) = &mut *self.state.lock();
+        *pin = Arc::clone(&savepoint.pin);
+        steps.iter_mut().for_each(|steps| steps.truncate(savepoint.steps));
+        self.memory.resize(savepoint.bytes);
     }
 
     /// Ends the transaction. Submitting the steps commits it; dropping them rolls it back.

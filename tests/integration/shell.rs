@@ -59,15 +59,60 @@ fn piped_statements_run_as_soon_as_they_are_complete() {
 }
 
 #[test]
-fn ingest_creates_the_table_and_then_adds_to_it() {
-    let folder = tempfile::tempdir().unwrap();
-    for _ in 0..2 {
-        assert_eq!(stdout(runfold().arg("ingest").arg(folder.path()).args(["flights", FLIGHTS])), "");
-    }
+fn errors_point_at_their_place_and_suggest_the_near_name() {
+    let error = |sql| failure(runfold().args(["-q", "-c", "CREATE TABLE readings (device INT, 温度 INT)", "-c", sql]));
     assert_eq!(
-        stdout(runfold().arg(folder.path()).args(["--format", "csv", "-c", "SELECT count(*) AS n FROM flights"])),
-        "n\n673552\n"
+        error("SELECT 温度,\n  温度, devcie FROM readings"),
+        "Error: column devcie does not exist; did you mean device?\nLINE 2:   温度, devcie FROM readings\n                ^\n"
     );
+    assert_mentions(
+        error("SELECT * FROM reading"),
+        "did you mean readings?\nLINE 1: SELECT * FROM reading\n                      ^",
+    );
+    assert_mentions(error("INSERT INTO reading VALUES (1, 2)"), "did you mean readings?");
+    assert_mentions(error("SELECT 1 +* 2"), "LINE 1: SELECT 1 +* 2\n                  ^");
+}
+
+#[test]
+fn commands_work_in_scripts() {
+    let folder = tempfile::tempdir().unwrap();
+    let (script, endless) = (folder.path().join("my script.sql"), folder.path().join("endless.sql"));
+    std::fs::write(
+        &script,
+        format!("{LEDGER};\n-- a comment\n\\pset format csv\n{};\n\\d\n\\d v\n\\q\nSELECT nope;", small_insert(1)),
+    )
+    .unwrap();
+    let output = stdout(runfold().args(["-q", "-c", &format!("\\i {}", script.display())]));
+    for expected in [
+        "\nt,table,3,",
+        "\nv,continuous view,3,",
+        "n,bigint\n",
+        "Definition: SELECT note,",
+        "Groups: 3\nRuns: 1\n",
+        "per group: 1.0",
+    ] {
+        assert_mentions(&output, expected);
+    }
+    std::fs::write(&endless, format!("\\i {}", endless.display())).unwrap();
+    assert_mentions(failure(runfold().arg("-f").arg(&endless)), "does a file include itself?");
+    std::fs::write(&endless, "SELECT 1;\n\nSELECT\n  nope;").unwrap();
+    assert_mentions(
+        failure(runfold().arg("-f").arg(&endless)),
+        "endless.sql: line 3: column nope does not exist\nLINE 4:   nope;",
+    );
+}
+
+#[test]
+fn a_closed_pipe_ends_quietly() {
+    use std::process::Stdio;
+    for format in ["csv", "ndjson", "table"] {
+        let mut command = runfold();
+        command.args(["-q", "--format", format, "-c", "SELECT * FROM generate_series(1, 10000000000)"]);
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        std::io::Read::read_exact(&mut child.stdout.take().unwrap(), &mut [0; 100]).unwrap();
+        let output = child.wait_with_output().unwrap();
+        assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &b""[..]));
+    }
 }
 
 #[test]

@@ -1,13 +1,14 @@
 //! Runs `tests/sql/*.slt`, each on a fresh folder. The statement `REOPEN` checkpoints and reopens it.
 //! `ANSWER query` checks that the query gives the same rows with and without the rewrite, and gives the views that it read.
 
-use runfold::{Database, Error, Session};
+use runfold::{Builder, Database, Error, Session};
 use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType, Runner};
 
 use crate::support::{assert_sound, cells, close_with_checkpoint, views_answering};
 
 struct Connection {
-    folder: tempfile::TempDir,
+    builder: Builder,
+    location: String,
     db: Database,
     session: Session,
 }
@@ -20,7 +21,7 @@ impl AsyncDB for Connection {
     async fn run(&mut self, sql: &str) -> Result<DBOutput<DefaultColumnType>, Error> {
         if sql == "REOPEN" {
             close_with_checkpoint(self.db.clone()).await;
-            self.db = Database::open(self.folder.path()).await?;
+            self.db = self.builder.clone().open(&self.location).await?;
             self.session = self.db.session();
             return Ok(DBOutput::StatementComplete(0));
         }
@@ -45,11 +46,12 @@ impl AsyncDB for Connection {
     async fn shutdown(&mut self) {}
 }
 
-async fn run_file(name: &str) {
+/// Each connection gets a database of its own under `root`, which is a folder or a URL.
+pub async fn run_file(name: &str, builder: &Builder, root: &str) {
     let mut runner = Runner::new(|| async {
-        let folder = tempfile::tempdir().unwrap();
-        let db = Database::open(folder.path()).await?;
-        Ok(Connection { session: db.session(), db, folder })
+        let location = format!("{root}/{}", uuid::Uuid::new_v4());
+        let db = builder.clone().open(&location).await?;
+        Ok(Connection { session: db.session(), db, builder: builder.clone(), location })
     });
     let mut failures = Vec::new();
     for record in sqllogictest::parse_file(format!("{}/tests/sql/{name}.slt", env!("CARGO_MANIFEST_DIR"))).unwrap() {
@@ -59,10 +61,14 @@ async fn run_file(name: &str) {
 }
 
 macro_rules! sql_files {
-    ($($name:ident),+) => {$(
+    ($($name:ident),+) => {
+        #[cfg(feature = "cluster")]
+        pub const FILES: &[&str] = &[$(stringify!($name)),+];
+        $(
         #[tokio::test(flavor = "multi_thread")]
         async fn $name() {
-            run_file(stringify!($name)).await;
+            let folder = tempfile::tempdir().unwrap();
+            run_file(stringify!($name), &Database::builder(), folder.path().to_str().unwrap()).await;
         }
     )+};
 }

@@ -1,7 +1,8 @@
 //! Helpers that the tests share.
 
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -165,4 +166,79 @@ pub fn failure(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert_eq!(output.status.code(), Some(1), "{output:?}");
     String::from_utf8(output.stderr).unwrap()
+}
+
+/// Whether `.ci/run` has set this variable, for something that it installs. If not, the test says that it is skipped.
+pub fn is_provided(variable: &str) -> bool {
+    let is_set = std::env::var_os(variable).is_some();
+    if !is_set {
+        // Written directly, since the test harness would swallow a print.
+        writeln!(std::io::stderr(), "skipped: a test that needs {variable}, which .ci/run sets").unwrap();
+    }
+    is_set
+}
+
+/// One of the programs that `.ci/run` installs.
+pub fn tool(name: &str) -> Option<Command> {
+    is_provided("RUNFOLD_TEST_TOOLS")
+        .then(|| Command::new(Path::new(&std::env::var("RUNFOLD_TEST_TOOLS").unwrap()).join(name)))
+}
+
+/// Runs a file of `tests/clients`.
+pub fn pytest(file: &str, variables: &[(&str, &str)]) {
+    let Some(mut python) = tool("python") else { return };
+    python.args(["-B", "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]).envs(variables.iter().copied());
+    let output = python.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/clients").join(file)).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+}
+
+/// A process in the background, whose standard error is kept. It is killed when dropped.
+pub struct Background {
+    pub child: Child,
+    lines: std::sync::mpsc::Receiver<String>,
+    pub seen: String,
+}
+
+impl Background {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (output, (sender, lines)) = (BufReader::new(child.stderr.take().unwrap()), std::sync::mpsc::channel());
+        std::thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        Self { child, lines, seen: String::new() }
+    }
+
+    /// Waits for a line that has `text`, and gives the word after that.
+    #[track_caller]
+    pub fn word_after(&mut self, text: &str) -> String {
+        loop {
+            let Ok(line) = self.lines.recv_timeout(Duration::from_secs(60)) else {
+                panic!("no '{text}' in: {}", self.seen)
+            };
+            self.seen += &format!("{line}\n");
+            if let Some((_, rest)) = line.split_once(text) {
+                return rest.split_whitespace().next().unwrap_or_default().trim_end_matches('.').into();
+            }
+        }
+    }
+
+    pub fn terminate(&self) {
+        stdout(Command::new("sh").args(["-c", &format!("kill -TERM {}", self.child.id())]));
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// A query's rows as CSV, read beside any writer.
+pub fn read_csv(database: &Path, sql: &str) -> String {
+    let output = stdout(runfold().arg(database).args(["--read-only", "-q", "--format", "csv", "-c", sql]));
+    output.split_once('\n').unwrap().1.trim_end().into()
 }

@@ -1,7 +1,9 @@
 //! Text to statements. Clauses that sqlparser lacks are taken out of the token list before it runs.
 
 mod alter;
+mod copy;
 mod table;
+mod text;
 
 use datafusion::sql::parser::{DFParser, DFParserBuilder, Statement as DataFusionStatement};
 use datafusion::sql::sqlparser::ast::{self, Ident, ObjectName};
@@ -11,7 +13,10 @@ use datafusion::sql::sqlparser::parser::{IsOptional, Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 
 pub use self::alter::{Alter, AlterStep, Job};
+pub use self::copy::{ClientCopy, CopyFrom};
 pub use self::table::{CreateTable, PartitionBy, TableClauses};
+use self::text::Offsets;
+pub use self::text::{complete_statements, locate, parameters_in};
 use super::limits;
 use crate::error::{Result, refuse};
 
@@ -50,14 +55,6 @@ pub struct CreateView {
     pub sql: String,
 }
 
-#[derive(Clone, Debug)]
-pub struct CopyFrom {
-    pub table: ObjectName,
-    pub location: String,
-    pub options: Options,
-    pub on_conflict: Option<ast::OnInsert>,
-}
-
 /// `(name [[=] value], …)`, with lower-case names.
 pub type Options = Vec<(String, Option<String>)>;
 
@@ -72,6 +69,12 @@ fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
     Ok(tokens)
 }
 
+/// Refuses SQL that is too long or too deeply nested to be parsed and planned safely.
+pub fn check_limits(sql: &str) -> Result<()> {
+    limits::check_size(sql)?;
+    limits::check_shape(&tokenize(sql)?)
+}
+
 pub fn parse(sql: &str) -> Result<Vec<Statement>> {
     limits::check_size(sql)?;
     let (mut tokens, mut offsets, mut statements) =
@@ -83,56 +86,6 @@ pub fn parse(sql: &str) -> Result<Vec<Statement>> {
         }
     }
     Ok(statements)
-}
-
-/// Splits SQL into the statements that a semicolon ends, and the unfinished rest.
-///
-/// Statements that hold only comments are left out, and so is such a rest.
-pub fn complete_statements(sql: &str) -> (Vec<&str>, &str) {
-    let mut tokens = Vec::new();
-    // An error, such as an open quote, leaves the tokens before it; what follows is unfinished.
-    let ends_cleanly = Tokenizer::new(&GenericDialect, sql).tokenize_with_location_into_buf(&mut tokens).is_ok();
-    let (mut statements, mut offsets, mut start, mut has_content) = (Vec::new(), Offsets::new(sql), 0, false);
-    for token in &tokens {
-        match token.token {
-            Token::SemiColon => {
-                let end = offsets.of(token.span.end);
-                statements.extend(std::mem::take(&mut has_content).then(|| sql[start..end].trim_start()));
-                start = end;
-            }
-            Token::Whitespace(_) => {}
-            _ => has_content = true,
-        }
-    }
-    (statements, if has_content || !ends_cleanly { &sql[start..] } else { "" })
-}
-
-/// Byte offsets for the tokenizer's lines and columns, asked for in order.
-struct Offsets<'a> {
-    sql: &'a str,
-    offset: usize,
-    at: Location,
-}
-
-impl<'a> Offsets<'a> {
-    fn new(sql: &'a str) -> Self {
-        Self { sql, offset: 0, at: Location::new(1, 1) }
-    }
-
-    fn of(&mut self, location: Location) -> usize {
-        for character in self.sql[self.offset..].chars() {
-            if self.at >= location {
-                break;
-            }
-            self.offset += character.len_utf8();
-            self.at = if character == '\n' {
-                Location::new(self.at.line + 1, 1)
-            } else {
-                Location::new(self.at.line, self.at.column + 1)
-            };
-        }
-        self.offset
-    }
 }
 
 fn parser(tokens: Vec<TokenWithSpan>) -> Result<DFParser<'static>> {
@@ -238,7 +191,7 @@ fn parse_one(mut tokens: Vec<TokenWithSpan>, offsets: &mut Offsets) -> Result<St
     let statement = if creates_view {
         create_view(&mut sql.parser, offsets, end)?
     } else if copies_from {
-        copy_from(&mut sql.parser, conflict_clause.map(on_conflict).transpose()?.flatten())?
+        copy::copy_from(&mut sql.parser, conflict_clause.map(on_conflict).transpose()?.flatten())?
     } else if creates_extension {
         let ast::Statement::CreateExtension(extension) = sql.parser.parse_statement()? else {
             refuse!("expected CREATE EXTENSION name")
@@ -298,7 +251,9 @@ fn plain_value(parser: &mut Parser) -> Result<String, ParserError> {
     let token = parser.next_token();
     match token.token {
         Token::Word(word) => Ok(word.value),
-        Token::Number(text, _) | Token::SingleQuotedString(text) => Ok(format!("{sign}{text}")),
+        Token::Number(text, _) | Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => {
+            Ok(format!("{sign}{text}"))
+        }
         _ => parser.expected("a value", token),
     }
 }
@@ -314,18 +269,6 @@ fn create_view(parser: &mut Parser, offsets: &mut Offsets, end: Location) -> Res
     let (start, query) = (parser.peek_token_ref().span.start, parser.parse_query()?);
     let sql = offsets.sql[offsets.of(start)..offsets.of(end)].to_owned();
     Ok(Statement::CreateView(Box::new(CreateView { name, columns, or_replace, if_not_exists, options, query, sql })))
-}
-
-fn copy_from(parser: &mut Parser, on_conflict: Option<ast::OnInsert>) -> Result<Statement> {
-    parser.expect_keyword_is(Keyword::COPY)?;
-    let table = parser.parse_object_name(false)?;
-    parser.expect_keyword_is(Keyword::FROM)?;
-    let Token::SingleQuotedString(location) = parser.next_token().token else {
-        refuse!("COPY … FROM takes a file, folder, glob or URL in single quotes")
-    };
-    let has_options = parser.parse_keyword(Keyword::WITH) || parser.peek_token_ref().token == Token::LParen;
-    let options = if has_options { options(parser)? } else { Vec::new() };
-    Ok(Statement::CopyFrom(Box::new(CopyFrom { table, location, options, on_conflict })))
 }
 
 fn setting_name(parser: &mut Parser) -> Result<String> {

@@ -75,6 +75,11 @@ impl Addend for Decimal128Type {
     fn add(left: i128, right: i128) -> (i128, i64) {
         add_signed(left, right, left.overflowing_add(right))
     }
+
+    fn quick_sum(values: &PrimitiveArray<Self>) -> Option<i128> {
+        // Fewer than 2^32 values of up to 28 digits can't wrap.
+        (values.precision() <= 28 && values.len() < 1 << 32).then(|| arrow::compute::sum(values).unwrap_or(0))
+    }
 }
 
 impl Addend for Decimal256Type {

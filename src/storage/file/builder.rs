@@ -28,14 +28,14 @@ pub struct FileBuilder {
 
 impl FileBuilder {
     /// Encodings are chosen from `sample`, which has the file's schema.
-    pub fn new(sample: &RecordBatch, smallest: bool, capacity: usize) -> Result<Self> {
+    pub fn new(id: Uuid, sample: &RecordBatch, smallest: bool, capacity: usize) -> Result<Self> {
         let writer = ArrowWriter::try_new(
             Vec::with_capacity(capacity),
             sample.schema(),
             Some(encoding::properties(sample, smallest)?),
         )?;
         let (parquet, columns) = writer.into_serialized_writer()?;
-        Ok(Self { id: Uuid::new_v4(), schema: sample.schema(), parquet, columns, smallest, nans: Vec::new() })
+        Ok(Self { id, schema: sample.schema(), parquet, columns, smallest, nans: Vec::new() })
     }
 
     pub fn blocks(&self) -> usize {

@@ -3,8 +3,10 @@
 //! The footer holds a CRC-32 for each 64 KiB before it, and the commit that names a file holds the
 //! footer's own. So any range can be verified, and [`DataFile`] verifies every one that it reads.
 
+mod bits;
 mod builder;
 mod chunk;
+mod decode;
 mod encoding;
 mod pages;
 mod prune;
@@ -106,6 +108,8 @@ pub struct Files {
     memory: Memory,
     /// Whether another process's garbage collector decides how long files live.
     read_only: bool,
+    /// Starts the id of each new file.
+    tag: Option<u64>,
     in_use: Mutex<HashMap<Uuid, Weak<DataFile>>>,
     garbage: Garbage,
     /// Decoded columns of hot runs, and of the parts that upserts look into.
@@ -115,6 +119,10 @@ pub struct Files {
 
 impl Files {
     pub(super) fn new(store: Arc<Store>, memory: Memory, read_only: bool) -> Arc<Self> {
+        Self::tagging(store, memory, read_only, None)
+    }
+
+    pub(super) fn tagging(store: Arc<Store>, memory: Memory, read_only: bool, tag: Option<u64>) -> Arc<Self> {
         const EXPECTED_ENTRIES: usize = 8192;
         let cache = quick_cache::sync::Cache::with_weighter(EXPECTED_ENTRIES, memory.cache_bytes() as u64, ArrayBytes);
         let cache_memory = Mutex::new(memory.reserve("Runfold run cache"));
@@ -122,6 +130,7 @@ impl Files {
             store,
             memory,
             read_only,
+            tag,
             in_use: Mutex::default(),
             garbage: Garbage::default(),
             cache,
@@ -139,6 +148,11 @@ impl Files {
 
     pub fn garbage(&self) -> &Garbage {
         &self.garbage
+    }
+
+    fn new_id(&self) -> Uuid {
+        let (high, low) = Uuid::new_v4().as_u64_pair();
+        Uuid::from_u64_pair(self.tag.unwrap_or(high), low)
     }
 
     fn handle(self: &Arc<Self>, info: FileInfo) -> Arc<DataFile> {
@@ -164,6 +178,12 @@ impl Files {
 
     pub(super) fn is_in_use(&self, file: Uuid) -> bool {
         self.in_use.lock().contains_key(&file)
+    }
+
+    /// Only reads fill the cache further, so that loading alone takes flat memory.
+    fn has_room_for_new_runs(&self) -> bool {
+        const ROOM: u64 = 128 << 20;
+        self.cache.weight() < ROOM
     }
 
     fn remember(&self, key: CacheKey, column: &ArrayRef) {

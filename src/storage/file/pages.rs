@@ -1,10 +1,12 @@
-//! Parquet's encodings of values, written with no codec and no per-value dispatch.
+//! Parquet's encodings of values, written and read with no codec and no per-value dispatch.
 //!
 //! The parquet crate spends longer encoding a flat column than Runfold spends on everything else in a
-//! load. What is written here is ordinary Parquet, and is read back by that crate.
+//! load. What is written here is ordinary Parquet, but only what is written here is read here.
 
-use arrow::buffer::NullBuffer;
-use bytes::BufMut;
+use arrow::buffer::{BooleanBuffer, NullBuffer};
+use bytes::{Buf, BufMut};
+
+use super::bits::{pack, unpack, width_of};
 
 /// Values in a `DELTA_BINARY_PACKED` block, which is also its only miniblock. Readers go fastest through long ones.
 const DELTA_BLOCK: usize = 256;
@@ -21,31 +23,13 @@ fn put_zigzag(out: &mut Vec<u8>, value: i64) {
     put_varint(out, ((value << 1) ^ (value >> 63)) as u64);
 }
 
-/// The bits that values up to `greatest` are packed in. Beyond 56, whole words are quicker.
-fn width_of(greatest: u64) -> usize {
-    let bits = (u64::BITS - greatest.leading_zeros()) as usize;
-    if bits > 56 { 64 } else { bits }
+fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
+    let length = bytes.iter().take(10).position(|byte| *byte < 0x80)? + 1;
+    Some(bytes.split_off(..length)?.iter().rev().fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f)))
 }
 
-/// Packs values, lowest bit first, and pads them with zeros to `count`, which is a multiple of 8.
-#[inline]
-fn pack(out: &mut Vec<u8>, values: impl Iterator<Item = u64>, count: usize, width: usize) {
-    let (start, length) = (out.len(), count / 8 * width);
-    out.resize(start + length + 8, 0);
-    let (bytes, mut at, mut word, mut bits) = (&mut out[start..], 0, 0u64, 0);
-    match width {
-        0 => {}
-        64 => {
-            bytes.chunks_exact_mut(8).zip(values).for_each(|(bytes, value)| bytes.copy_from_slice(&value.to_le_bytes()))
-        }
-        // Each step stores a whole word and keeps its unfinished byte, so it has no branch.
-        _ => values.for_each(|value| {
-            (word, bits) = (word | value << bits, bits + width);
-            bytes[at..at + 8].copy_from_slice(&word.to_le_bytes());
-            (at, word, bits) = (at + bits / 8, word >> (bits & !7), bits % 8);
-        }),
-    }
-    out.truncate(start + length);
+fn take_zigzag(bytes: &mut &[u8]) -> Option<i64> {
+    take_varint(bytes).map(|value| (value >> 1) as i64 ^ -((value & 1) as i64))
 }
 
 /// The definition levels of a flat column that may have NULLs.
@@ -85,7 +69,11 @@ pub fn put_positions(out: &mut Vec<u8>, positions: &[u32], size: usize) {
             out.put_slice(&first.to_le_bytes()[..width.div_ceil(8)]);
         } else {
             put_varint(out, (length.div_ceil(8) as u64) << 1 | 1);
-            pack(out, rest[..length].iter().map(|position| u64::from(*position)), length.next_multiple_of(8), width);
+            for some in rest[..length].chunks(DELTA_BLOCK) {
+                let mut wide = [0; DELTA_BLOCK];
+                wide.iter_mut().zip(some).for_each(|(wide, position)| *wide = u64::from(*position));
+                pack(out, &wide[..some.len().next_multiple_of(8)], width);
+            }
         }
         rest = &rest[length..];
     }
@@ -96,19 +84,74 @@ pub fn put_positions(out: &mut Vec<u8>, positions: &[u32], size: usize) {
 pub fn put_deltas<T: Copy + Into<i64>>(out: &mut Vec<u8>, values: &[T], difference: impl Fn(T, T) -> T) {
     [DELTA_BLOCK, 1, values.len()].into_iter().for_each(|number| put_varint(out, number as u64));
     put_zigzag(out, values.first().map_or(0, |first| (*first).into()));
-    let mut deltas = [0i64; DELTA_BLOCK];
+    let mut block = [0u64; DELTA_BLOCK];
     for (later, earlier) in values.get(1..).unwrap_or_default().chunks(DELTA_BLOCK).zip(values.chunks(DELTA_BLOCK)) {
-        let deltas = &mut deltas[..later.len()];
+        let (deltas, unused) = block.split_at_mut(later.len());
+        unused.fill(0);
         deltas
             .iter_mut()
             .zip(later.iter().zip(earlier))
-            .for_each(|(delta, (later, earlier))| *delta = difference(*later, *earlier).into());
+            .for_each(|(delta, (later, earlier))| *delta = difference(*later, *earlier).into() as u64);
         let is_even = deltas.iter().fold(0, |differs, delta| differs | (delta ^ deltas[0])) == 0;
-        let least = if is_even { deltas[0] } else { deltas.iter().copied().min().unwrap_or(0) };
-        let above_least = || deltas.iter().map(|delta| delta.wrapping_sub(least) as u64);
-        let width = width_of(above_least().fold(0, |any, bits| any | bits));
+        let least =
+            if is_even { deltas[0] as i64 } else { deltas.iter().map(|delta| *delta as i64).min().unwrap_or(0) };
+        deltas.iter_mut().for_each(|delta| *delta = delta.wrapping_sub(least as u64));
+        let width = width_of(deltas.iter().fold(0, |any, bits| any | bits));
         put_zigzag(out, least);
         out.push(width as u8);
-        pack(out, above_least(), DELTA_BLOCK, width);
+        pack(out, &block, width);
     }
+}
+
+/// Takes what [`put_levels`] wrote. The outer `None`, here and below, means that it wrote no such thing.
+pub fn take_levels(bytes: &mut &[u8], rows: usize) -> Option<Option<NullBuffer>> {
+    let length = bytes.try_get_u32_le().ok()? as usize;
+    let mut levels = bytes.split_off(..length)?;
+    let has_nulls = take_varint(&mut levels)? & 1 == 1;
+    if has_nulls {
+        Some(Some(BooleanBuffer::new(levels.get(..rows.div_ceil(8))?.into(), 0, rows).into()))
+    } else {
+        Some(None)
+    }
+}
+
+pub fn take_positions(mut bytes: &[u8], count: usize) -> Option<Vec<u32>> {
+    let (width, mut positions, mut wide) =
+        (usize::from(bytes.try_get_u8().ok()?), Vec::with_capacity(count + 8), [0; DELTA_BLOCK]);
+    while positions.len() < count {
+        let header = take_varint(&mut bytes)? as usize;
+        if header & 1 == 0 {
+            let position = bytes.try_get_uint_le(width.div_ceil(8).min(4)).ok()? as u32;
+            positions.resize(count.min(positions.len() + header / 2), position);
+            continue;
+        }
+        for first in (0..header / 2 * 8).step_by(DELTA_BLOCK) {
+            let wide = &mut wide[..DELTA_BLOCK.min(header / 2 * 8 - first)];
+            unpack(&mut bytes, wide, width)?;
+            positions.extend(wide.iter().map(|position| *position as u32));
+        }
+    }
+    positions.truncate(count);
+    Some(positions)
+}
+
+/// Sums wrap in 64 bits, and `convert` may cut them to the column's.
+#[inline]
+pub fn take_deltas<T>(mut bytes: &[u8], count: usize, convert: impl Fn(i64) -> T) -> Option<Vec<T>> {
+    [DELTA_BLOCK, 1, count].iter().all(|number| take_varint(&mut bytes) == Some(*number as u64)).then_some(())?;
+    let (mut value, mut values, mut deltas) =
+        (take_zigzag(&mut bytes)?, Vec::with_capacity(count + 1), [0; DELTA_BLOCK]);
+    values.extend((count > 0).then(|| convert(value)));
+    while values.len() < count {
+        let (least, width) = (take_zigzag(&mut bytes)?, bytes.try_get_u8().ok()?);
+        unpack(&mut bytes, &mut deltas, width.into())?;
+        let (deltas, mut running, convert) = (&deltas[..DELTA_BLOCK.min(count - values.len())], value, &convert);
+        // The running value moves into the loop, where it stays in a register.
+        values.extend(deltas.iter().map(move |delta| {
+            running = running.wrapping_add(least.wrapping_add(*delta as i64));
+            convert(running)
+        }));
+        value = deltas.iter().fold(value, |sum, delta| sum.wrapping_add(least.wrapping_add(*delta as i64)));
+    }
+    Some(values)
 }

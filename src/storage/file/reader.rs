@@ -5,14 +5,17 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
+use itertools::Itertools;
 use parquet::DecodeResult;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader};
 use parquet::arrow::push_decoder::ParquetPushDecoderBuilder;
 use parquet::file::metadata::ParquetMetaDataReader;
 
+use super::decode::{ChunkDecoder, is_ours};
 use super::prune::ColumnBounds;
 use super::{Block, CHECKSUM_SPAN, CHECKSUMS_KEY, DataFile, FORMAT_KEY, KEY_INDEX, NANS_KEY};
 use crate::arrays::{HashIndex, retype, retype_batch};
@@ -146,14 +149,59 @@ pub async fn read_row_group<F: Future<Output = Result<Vec<Bytes>>>>(
 }
 
 impl Block {
-    /// Decodes `columns`, which must ascend, in batches of up to `batch_rows`.
-    async fn decoder(&self, columns: &[usize], batch_rows: usize) -> Result<ParquetRecordBatchReader> {
-        let metadata = self.file.footer().await?.metadata.clone();
-        let mask = ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied());
-        let fetch = |ranges: Vec<Range<u64>>| async move { self.file.read_verified(&ranges).await };
-        read_row_group(metadata, self.row_group, mask, batch_rows, fetch)
-            .await?
-            .ok_or_else(|| self.file.damaged("a row group is empty"))
+    /// Decodes `columns`, which must ascend. Batches have about `batch_rows`, or those of a page.
+    async fn decoder(
+        &self,
+        columns: &[usize],
+        batch_rows: usize,
+    ) -> Result<Box<dyn Iterator<Item = Result<RecordBatch>> + Send>> {
+        let metadata = &self.file.footer().await?.metadata;
+        let (leaves, group) = (metadata.parquet_schema(), metadata.metadata().row_group(self.row_group));
+        let schema = Arc::new(metadata.schema().project(columns)?);
+        let first_leaf =
+            |column: &usize| (*column..leaves.num_columns()).find(|leaf| leaves.get_column_root_idx(*leaf) == *column);
+        let chunks = columns.iter().filter_map(first_leaf).map(|leaf| group.column(leaf)).zip(schema.fields());
+        let (ours, others): (Vec<_>, Vec<_>) =
+            chunks.enumerate().partition(|(_, (chunk, field))| is_ours(chunk, field.data_type()));
+        let by_crate = async |batch_rows| {
+            let mask = ProjectionMask::roots(leaves, others.iter().map(|(at, _)| columns[*at]));
+            let fetch = |ranges: Vec<Range<u64>>| async move { self.file.read_verified(&ranges).await };
+            let reader = read_row_group(metadata.clone(), self.row_group, mask, batch_rows, fetch).await?;
+            reader.ok_or_else(|| self.file.damaged("a row group is empty"))
+        };
+        if ours.is_empty() {
+            return Ok(Box::new(by_crate(batch_rows).await?.map(move |batch| Ok(retype_batch(&batch?, &schema)?))));
+        }
+        // The other columns are decoded whole, and cut where ours have their pages.
+        let mut whole: Vec<Option<ArrayRef>> = vec![None; columns.len()];
+        if !others.is_empty() {
+            for batch in by_crate(group.num_rows() as usize).await? {
+                others.iter().zip(batch?.columns()).for_each(|((at, _), values)| whole[*at] = Some(Arc::clone(values)));
+            }
+        }
+        let ranges = ours.iter().map(|(_, (chunk, _))| chunk.byte_range()).map(|(start, length)| start..start + length);
+        let fetched = self.file.read_verified(&ranges.collect_vec()).await?;
+        let decoders = ours
+            .iter()
+            .zip(fetched)
+            .map(|((_, (chunk, field)), bytes)| ChunkDecoder::new(chunk, bytes, field.data_type()));
+        let (mut decoders, mut start): (Vec<_>, _) = (decoders.try_collect()?, 0);
+        let schema = Arc::clone(&schema);
+        Ok(Box::new(std::iter::from_fn(move || {
+            let pages: Result<Vec<_>> = decoders.iter_mut().map(Iterator::next).collect::<Option<_>>()?;
+            Some(pages.and_then(|pages| {
+                let (rows, mut pages) = (pages[0].len(), pages.into_iter());
+                let arrays = whole
+                    .iter()
+                    .filter_map(|whole| whole.as_ref().map(|it| it.slice(start, rows)).or_else(|| pages.next()));
+                let arrays = arrays
+                    .zip(schema.fields())
+                    .map(|(array, field)| retype(&array, field.data_type()))
+                    .try_collect()?;
+                start += rows;
+                Ok(RecordBatch::try_new(Arc::clone(&schema), arrays)?)
+            }))
+        })))
     }
 
     /// The columns that its file has.
@@ -167,9 +215,13 @@ impl Block {
         columns: &[usize],
         batch_rows: usize,
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
-        let schema = Arc::new(self.schema().await?.project(columns)?);
-        let labelled = move |batch: Result<RecordBatch, _>| Ok(retype_batch(&batch?, &schema)?);
-        Ok(self.decoder(columns, batch_rows).await?.map(labelled))
+        let cut = move |batch: RecordBatch| {
+            let (rows, starts) = (batch.num_rows(), (0..batch.num_rows()).step_by(batch_rows));
+            starts.map(move |start| {
+                if rows <= batch_rows { batch.clone() } else { batch.slice(start, batch_rows.min(rows - start)) }
+            })
+        };
+        Ok(self.decoder(columns, batch_rows).await?.map_ok(cut).flatten_ok())
     }
 
     /// The index of the block's primary keys, from the cache or else from `build`.
@@ -189,11 +241,11 @@ impl Block {
             columns.iter().zip(&arrays).filter(|(_, array)| array.is_none()).map(|(column, _)| *column).collect();
         if !absent.is_empty() {
             let rows = self.file.footer().await?.metadata.metadata().row_group(self.row_group).num_rows();
-            let batch = self
-                .decoder(&absent, rows as usize)
-                .await?
-                .next()
-                .ok_or_else(|| self.file.damaged("a row group is empty"))??;
+            let pages: Vec<_> = self.decoder(&absent, rows as usize).await?.try_collect()?;
+            let batch = concat_batches(
+                pages.first().ok_or_else(|| self.file.damaged("a row group is empty"))?.schema_ref(),
+                &pages,
+            )?;
             for ((slot, column), array) in
                 arrays.iter_mut().filter(|array| array.is_none()).zip(absent).zip(batch.columns())
             {

@@ -171,6 +171,7 @@ impl PieceWriter {
         let open = match &mut self.open {
             Some(open) => open,
             closed => closed.insert(FileBuilder::new(
+                self.files.new_id(),
                 &batches[0],
                 self.smallest,
                 (4 * draft.waiting_bytes).min(self.files.memory().writer_bytes() + draft.waiting_bytes),
@@ -178,7 +179,7 @@ impl PieceWriter {
         };
         let (row_group, bytes_before) = (open.blocks(), open.bytes());
         open.add_block(&batches)?;
-        if !self.role.is_part() {
+        if !self.role.is_part() && self.files.has_room_for_new_runs() {
             // A new run is about to be read, by queries or by a merge.
             for (column, values) in compact_batch(&batches[0])?.columns().iter().enumerate() {
                 self.files.remember((open.id, row_group, column), values);

@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::{Relation, Snapshot, Table, View, conflict, gone, keeping};
 use crate::catalog::{Id, PlainViewDef, Source, TableDef};
-use crate::error::{Error, ErrorKind, Result, refuse};
+use crate::error::{Error, ErrorKind, Result, code, refuse};
 use crate::storage::Edit;
 
 /// How many ordinary views may stand one on another.
@@ -26,6 +26,7 @@ impl Snapshot {
                     expired_before: None,
                     views: Vec::new(),
                     writers: Default::default(),
+                    files: Default::default(),
                     statistics: None,
                 };
                 self.relations.insert_mut(def.id, Relation::Table(table));
@@ -69,7 +70,7 @@ impl Snapshot {
                 let relation = self.relation(*id)?;
                 let dependents: Vec<&str> = self.dependents(relation).into_iter().map(Relation::name).collect();
                 if !dependents.is_empty() {
-                    refuse!(
+                    refuse!(code::HAS_DEPENDENTS =>
                         "can't drop {} because these views depend on it: {}; add CASCADE to drop them too",
                         relation.name(),
                         dependents.join(", ")
@@ -93,6 +94,13 @@ impl Snapshot {
                     return Err(conflict(format!("writer {writer} has already appended sequence number {number}")));
                 }
                 writers.insert_mut(writer.clone(), *number);
+            }
+            Edit::Loaded { table, file } => {
+                let files = &mut self.table_mut(*table)?.files;
+                if files.get(&file.path).is_some_and(|known| known.outcome.is_ok()) {
+                    return Err(conflict(format!("{} was loaded by someone else meanwhile", file.path)));
+                }
+                files.insert_mut(file.path.clone(), Arc::clone(file));
             }
             Edit::Retain { view, retention } => self.view_mut(*view)?.retention = retention.clone(),
             Edit::Horizon { view, before } => {

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::{Relation, Snapshot};
+use crate::catalog::Id;
 use crate::error::Result;
 use crate::storage::{Action, Edit};
 
@@ -11,8 +14,25 @@ const AFTER_CONTINUOUS_VIEWS: usize = usize::MAX / 2;
 impl Snapshot {
     pub(in crate::storage) fn to_actions(&self) -> Result<Vec<Action>> {
         let database = self.fences.iter().map(|commit| Edit::Fence(*commit)).chain([Edit::Clock(self.clock)]);
-        let mut steps: Vec<(usize, Action)> = database.map(|edit| (0, edit.into())).collect();
-        for relation in self.relations() {
+        Ok(database.map(Action::from).chain(self.actions_for(self.relations(), true)?).collect())
+    }
+
+    /// What builds a table, its continuous views and the tables that they join, all without their pieces.
+    pub fn definitions_around(&self, table: Id) -> Result<Vec<Action>> {
+        let views = &self.table(table)?.views;
+        let joined =
+            views.iter().filter_map(|view| self.view(*view).ok()).flat_map(|view| &view.def.definition.dimensions);
+        let ids = [table].into_iter().chain(views.iter().copied()).chain(joined.map(|source| source.table.id));
+        self.actions_for(ids.unique().filter_map(|id| self.relation(id).ok()), false)
+    }
+
+    fn actions_for<'a>(
+        &'a self,
+        relations: impl Iterator<Item = &'a Relation>,
+        with_contents: bool,
+    ) -> Result<Vec<Action>> {
+        let mut steps: Vec<(usize, Action)> = Vec::new();
+        for relation in relations {
             let id = relation.id();
             let (stage, mut edits, statistics) = match relation {
                 Relation::Table(table) => {
@@ -27,9 +47,13 @@ impl Snapshot {
                         writer: writer.clone(),
                         number: *number,
                     });
+                    let files = table.files.values().map(|file| Edit::Loaded { table: id, file: Arc::clone(file) });
                     (
                         0,
-                        [Edit::CreateTable(Arc::clone(&table.def)), restore].into_iter().chain(sequences).collect(),
+                        [Edit::CreateTable(Arc::clone(&table.def)), restore]
+                            .into_iter()
+                            .chain(sequences.chain(files).take_while(|_| with_contents))
+                            .collect(),
                         &table.statistics,
                     )
                 }
@@ -54,7 +78,7 @@ impl Snapshot {
             };
             edits.extend(statistics.clone().map(|statistics| Edit::Analyzed { relation: id, statistics }));
             steps.extend(edits.into_iter().map(|edit| (stage, edit.into())));
-            let added: Vec<_> = relation.pieces().cloned().collect();
+            let added: Vec<_> = relation.pieces().take_while(|_| with_contents).cloned().collect();
             if !added.is_empty() {
                 steps.push((
                     stage,

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::DataFile;
 use super::{Action, DeadRows, Piece, Pieces};
-use crate::catalog::{Id, PlainViewDef, Retention, Statistics, TableDef, ViewDef};
+use crate::catalog::{FileRecord, Id, PlainViewDef, Retention, Statistics, TableDef, ViewDef};
 use crate::error::{Error, ErrorKind, Result};
 
 #[derive(Clone, Default)]
@@ -64,6 +64,8 @@ pub struct Table {
     pub views: Vec<Id>,
     /// Each producer's latest sequence number.
     pub writers: Map<String, u64>,
+    /// By path.
+    pub files: Map<String, Arc<FileRecord>>,
     pub statistics: Option<Arc<Statistics>>,
 }
 

@@ -90,6 +90,7 @@ impl Snapshot {
             self.table(id)?.views.iter().any(|view| self.view(*view).is_ok_and(|view| view.has_history()));
         let table = self.table_mut(id)?;
         (table.parts, table.dead, table.removals) = (VectorSync::default(), Default::default(), table.removals + 1);
+        table.files = Default::default();
         table.expired_before = table.expired_before.filter(|_| keeps_history);
         Ok(())
     }
