@@ -72,6 +72,7 @@ pub use crate::database::{
 };
 pub use crate::dialect::{ClientCopy, MAX_SQL_BYTES, check_limits, complete_statements, parameters_in};
 pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::functions::array_items;
 pub use crate::load::{ByteStream, FileAccess, ReadOptions};
 pub use crate::progress::Progress;
 pub use crate::sql::Outcome;

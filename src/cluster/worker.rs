@@ -62,7 +62,7 @@ impl Worker {
             return Ok(Arc::clone(known));
         }
         let store = Arc::new(Location::from(location).into_store(None)?);
-        store.check_is_database().await?;
+        store.assist().await?;
         // Clients of an object store are worth keeping, and a folder's is quickly made.
         if location.contains("://") {
             self.stores.lock().insert(location.to_owned(), Arc::clone(&store));

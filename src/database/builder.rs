@@ -141,7 +141,10 @@ impl Builder {
             _ => refuse!("a cluster needs the database in a folder or at a URL that its executors can reach"),
         };
         let cluster = crate::cluster::Cluster::connect(scheduler, shared, self.cluster.1).await?;
-        self.functions.iter().try_for_each(|function| cluster.check_not_replaced(function.name()))?;
+        for function in &self.functions {
+            cluster.check_not_replaced(function.name())?;
+            function.aliases().iter().try_for_each(|alias| cluster.check_not_replaced(alias))?;
+        }
         Ok(Some(cluster))
     }
 

@@ -1,11 +1,13 @@
 //! Loading files exactly once, watching for more, and following a stream.
 
+use std::collections::HashSet;
 use std::future::IntoFuture;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
 use tokio::time::{Instant, timeout_at};
 
 use super::Session;
@@ -13,7 +15,8 @@ use crate::dialect;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{all_of, debug_as_name};
 use crate::load::{
-    ByteStream, Chunk, Chunks, NewColumn, ReadOptions, Rows, Settling, SourceFile, Survey, chunks_of_stream, find_files,
+    ByteStream, Chunk, Chunks, NewColumn, ReadOptions, Reading, Rows, Settling, SourceFile, Survey, chunks_of_stream,
+    find_files,
 };
 use crate::progress::Meter;
 use crate::sql::{Context, Input, Load};
@@ -104,10 +107,9 @@ impl Ingest {
         context: &Context,
         new_columns: Vec<NewColumn>,
         input: Input,
-        meter: &Arc<Meter>,
+        reading: Arc<Reading>,
     ) -> Result<u64> {
         let on_conflict = self.on_conflict.as_deref().map(dialect::parse_on_conflict).transpose()?.flatten();
-        let reading = context.reading(context.table_named(&self.table)?, &self.options, meter);
         context.load(Load { table: self.table.clone(), new_columns, input, reading, on_conflict }).await
     }
 
@@ -118,8 +120,12 @@ impl Ingest {
         if table.is_none() || self.add_columns {
             survey.note_file(&files[0], &reading).await?;
             for later in if survey.close() { &files[1..] } else { &[] } {
-                // A bad one is reported in its turn.
-                let _ = survey.note_file(later, &reading).await;
+                // A bad one is reported in its turn, and so is one that needs an option.
+                let mut wider = survey.clone();
+                let _ = wider.note_file(later, &reading).await;
+                if wider.clone().finish().is_ok() {
+                    survey = wider;
+                }
             }
         }
         survey.finish().map_err(|error| error.within(&files[0].name))
@@ -146,7 +152,9 @@ impl Ingest {
             return Ok(Ingested::Loaded(0));
         }
         let loading = async {
-            self.commit(&context, self.new_columns(&context, files).await?, Input::Recorded(file.clone()), meter).await
+            let reading = context.reading(context.table_named(&self.table)?, &self.options, meter);
+            self.commit(&context, self.new_columns(&context, files).await?, Input::Recorded(file.clone()), reading)
+                .await
         };
         match loading.await {
             Err(error) if is_bad_input(&error) => {
@@ -170,13 +178,29 @@ impl Ingest {
         }
     }
 
+    /// Leaves out, as skipped, the files that were loaded under another name and then moved.
+    async fn without_moved(&self, mut files: Vec<SourceFile>) -> Result<Vec<SourceFile>> {
+        let context = self.session.context().await?;
+        let Some(table) = context.table_named(&self.table)?.filter(|_| !files.is_empty()) else { return Ok(files) };
+        let by_version = context.records_of(table).into_group_map_by(|record| (record.bytes, record.modified));
+        let mut moved = HashSet::new();
+        for file in files.iter().filter(|file| context.record_of(table, file).is_none()) {
+            if file.was_moved_from(by_version.get(&file.version()).map_or(&[], |records| records)).await {
+                self.tell(&file.name, &Ingested::Skipped);
+                moved.insert(file.identity());
+            }
+        }
+        files.retain(|file| !moved.contains(&file.identity()));
+        Ok(files)
+    }
+
     fn meter(&self, files: &[SourceFile]) -> Arc<Meter> {
         self.session.engine().meters.start(files.iter().map(|file| file.bytes).sum())
     }
 
     async fn run(self) -> Result<u64> {
         self.check().await?;
-        let files = self.find(false).await?;
+        let files = self.without_moved(self.find(false).await?).await?;
         let (meter, mut rows, mut failure) = (self.meter(&files), 0, None);
         for at in 0..files.len() {
             match self.first(&files[at..], &meter).await? {
@@ -198,6 +222,10 @@ impl Ingest {
         loop {
             let pass = async {
                 let files = settling.ready(listing?).await?;
+                let files = self
+                    .without_moved(files.clone())
+                    .await
+                    .inspect_err(|_| files.iter().for_each(|file| settling.retry(file)))?;
                 let meter = self.meter(&files);
                 for at in 0..files.len() {
                     let outcome = self.first(&files[at..], &meter).await;
@@ -242,7 +270,10 @@ impl Ingest {
                 }
                 let chunks = stream::iter(window).map(|rows| Ok(Chunk::from(rows)));
                 let chunks = chunks.chain(stream::iter(rest.take_if(|_| !is_live)).flatten()).boxed();
-                self.commit(&context, survey.finish()?, Input::Stream(chunks, name.to_owned()), &meter).await
+                // Each commit has its own now(), for defaults.
+                let own = context.reading(context.table_named(&self.table)?, &self.options, &meter);
+                let own = Reading { empty_rows: Arc::clone(&reading.empty_rows), ..Arc::unwrap_or_clone(own) };
+                self.commit(&context, survey.finish()?, Input::Stream(chunks, name.to_owned()), own.into()).await
             };
             let more = step.await.map_err(|error: Error| match rows {
                 0 => error,

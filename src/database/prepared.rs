@@ -11,7 +11,7 @@ use datafusion::sql::sqlparser::ast;
 
 use crate::dialect::{self, Statement};
 use crate::error::{Error, Result, refuse};
-use crate::sql::{Context, Outcome, bind_conflict_parameters, writes};
+use crate::sql::{Context, Outcome, bind_conflict_parameters, unlist_parameters, writes};
 
 /// What a statement takes and gives, found without running it.
 #[derive(Clone, Debug, Default)]
@@ -25,7 +25,7 @@ pub struct Description {
 
 pub(super) async fn describe(context: &Context, statement: Statement) -> Result<Description> {
     use ast::Statement::*;
-    let mut parameters = Vec::new();
+    let (mut parameters, mut lists) = (Vec::new(), Vec::new());
     let statement = match statement {
         Statement::Standard(standard)
             if matches!(*standard, Drop { .. } | Truncate(_) | Prepare { .. } | Deallocate { .. }) =>
@@ -33,7 +33,7 @@ pub(super) async fn describe(context: &Context, statement: Statement) -> Result<
             return Ok(Description::default());
         }
         Statement::Standard(mut standard) => {
-            parameters = context.placed_parameters(&standard);
+            (parameters, lists) = (context.placed_parameters(&standard), unlist_parameters(&mut standard));
             bind_conflict_parameters(&mut standard, &[]);
             DataFusionStatement::Statement(standard)
         }
@@ -47,6 +47,9 @@ pub(super) async fn describe(context: &Context, statement: Statement) -> Result<
     // Coercion can change a column's type, and needs those of the parameters.
     let plan = if is_query && types.is_empty() { dialect::analyze(&state, plan)? } else { plan };
     parameters.extend(types.into_iter().filter_map(|(name, known)| Some((name.get(1..)?.parse().ok()?, known?))));
+    for (_, item) in parameters.iter_mut().filter(|(number, _)| lists.contains(number)) {
+        *item = DataType::new_list(item.clone(), true);
+    }
     Ok(Description { parameters, columns: is_query.then(|| Arc::clone(plan.schema().inner())) })
 }
 

@@ -288,6 +288,11 @@ impl Session {
                 plan_prepared(&context, &context.catalog().statement_state(), (*standard).clone(), &[]).await?;
                 self.settings.lock().prepared.insert(dialect::normalize(name), standard);
             }
+            ast::Statement::Deallocate { name, .. }
+                if name.quote_style.is_none() && dialect::normalize(name) == "all" =>
+            {
+                self.settings.lock().prepared.clear()
+            }
             ast::Statement::Deallocate { name, .. } => {
                 self.prepared(name).map(|_| drop(self.settings.lock().prepared.remove(&dialect::normalize(name))))?
             }

@@ -155,6 +155,10 @@ pub fn literal_insert(sql: &str) -> Option<(ast::Insert, Literals<'_>)> {
     };
     let at = sql.bytes().take_while(is_plain).enumerate().map(|(at, _)| at).find(starts_rows)?;
     let (head, rows) = sql.split_at(at + KEYWORD.len());
+    // An alias of the table reaches into ON CONFLICT, which is parsed apart here.
+    head.split(|character: char| !character.is_ascii_alphanumeric() && character != '_')
+        .all(|word| !word.eq_ignore_ascii_case("as"))
+        .then_some(())?;
     let mut scanner = Scanner(rows.trim_ascii_start());
     let rows = scanner.rows()?;
     let Statement::Standard(statement) = parse(&format!("{head} (NULL)")).ok()?.pop()? else { return None };

@@ -12,6 +12,7 @@ use datafusion::sql::sqlparser::ast::{
 use super::names::{claim, postgres_name};
 use super::{parse_expr, series};
 use crate::error::{Error, Result};
+use crate::functions::spell_interval;
 
 pub fn rewrite(statement: &mut Statement) -> Result<()> {
     match statement {
@@ -68,6 +69,14 @@ impl VisitorMut for Rewriter {
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         match expr {
             Expr::Cast { expr, data_type: DataType::Decimal(_) | DataType::Numeric(_), .. } => keep_digits(expr),
+            Expr::Interval(interval) if interval.leading_field.is_none() => {
+                if let Expr::Value(literal) = &mut *interval.value
+                    && let Value::SingleQuotedString(text) = &mut literal.value
+                    && text.contains(':')
+                {
+                    *text = spell_interval(text);
+                }
+            }
             Expr::AtTimeZone { timestamp, time_zone } => match parse_expr("timezone()") {
                 Ok(Expr::Function(mut call)) => {
                     if let FunctionArguments::List(list) = &mut call.args {

@@ -14,7 +14,11 @@ pub fn rewrite(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     let changed = match &mut expr {
         Expr::Cast(cast) => {
             let to = cast.field.data_type().clone();
-            let differs = matches!(to, DataType::Timestamp(..))
+            // Type coercion adds such casts, so a second pass must find nothing new in them.
+            let is_plain_interval = matches!(to, DataType::Interval(_))
+                && cast.expr.as_literal().and_then(|text| text.try_as_str()?).is_some_and(|text| !text.contains(':'));
+            let differs = !is_plain_interval
+                && differs_from_arrow(&DataType::Utf8, &to)
                 && cast.expr.get_type(schema).is_ok_and(|from| differs_from_arrow(&from, &to));
             if differs {
                 expr = timestamp_cast(std::mem::take(&mut *cast.expr), to);
@@ -47,8 +51,21 @@ pub fn rewrite(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
 }
 
 /// If `time` is a timestamp, reads the text, dates and wall clocks that it is compared with in its zone.
+/// Text that is compared with bytes or an interval is read as its cast would read it.
 fn compare_as<'a>(time: &Expr, others: impl IntoIterator<Item = &'a mut Expr>, schema: &DFSchema) -> bool {
-    let (Ok(DataType::Timestamp(unit, zone)), mut changed) = (time.get_type(schema), false) else { return false };
+    let mut changed = false;
+    let (unit, zone) = match time.get_type(schema) {
+        Ok(DataType::Timestamp(unit, zone)) => (unit, zone),
+        Ok(to) if differs_from_arrow(&DataType::Utf8, &to) => {
+            for text in
+                others.into_iter().filter(|other| other.as_literal().is_some_and(|value| value.data_type().is_string()))
+            {
+                (*text, changed) = (timestamp_cast(std::mem::take(text), to.clone()), true);
+            }
+            return changed;
+        }
+        _ => return false,
+    };
     for other in others {
         let unit = match other.get_type(schema) {
             Ok(text) if text.is_string() && other.as_literal().is_some() => unit.max(TimeUnit::Microsecond),

@@ -4,6 +4,7 @@ pub mod aggregate;
 mod checked;
 mod float_key;
 mod gapfill;
+mod text_forms;
 mod time_bucket;
 mod timestamp;
 mod zone;
@@ -17,7 +18,8 @@ use datafusion::execution::FunctionRegistry;
 use datafusion::logical_expr::{Expr, Operator, ScalarUDF};
 pub use float_key::float_key;
 pub use gapfill::{GapFunction, GapMarker};
-pub use timestamp::{as_cast, cast_rounding_time, cast_target, differs_from_arrow, timestamp_cast};
+pub use text_forms::{array_items, spell_interval};
+pub use timestamp::{as_cast, cast_as_postgres, cast_target, differs_from_arrow, timestamp_cast};
 
 pub use time_bucket::{BucketGrid, DEFAULT_ORIGIN_DAY, NANOS_PER_DAY, floor_to, time_bucket_grid};
 pub use zone::{Zone, ticks_per_second};

@@ -1,4 +1,4 @@
-//! Casts to timestamps as PostgreSQL does them, and `AT TIME ZONE`.
+//! Casts to timestamps, intervals and bytes as PostgreSQL does them, and `AT TIME ZONE`.
 //!
 //! Arrow's casts truncate finer input, read an instant's wall clock in UTC whatever its zone, and
 //! fail on the local times that daylight saving repeats or skips.
@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array};
+use arrow::array::{ArrayRef, AsArray, BinaryArray, Int64Array, StringArray};
 use arrow::compute::kernels::cast_utils::string_to_datetime;
 use arrow::compute::{CastOptions, cast, cast_with_options};
 use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, Int64Type, TimeUnit};
@@ -18,13 +18,17 @@ use datafusion::logical_expr::{
     ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 
+use super::text_forms::{bytes_of, spell_interval};
 use super::zone::{Zone, ticks_per_second};
 use super::{UTC, session_zone};
 use crate::arrays::retype;
 
-/// Whether [`cast_rounding_time`] differs from Arrow's cast between these types.
+/// Whether [`cast_as_postgres`] differs from Arrow's cast between these types.
 pub fn differs_from_arrow(from: &DataType, to: &DataType) -> bool {
-    let DataType::Timestamp(unit, zone) = to else { return false };
+    let DataType::Timestamp(unit, zone) = to else {
+        return from.is_string()
+            && matches!(to, DataType::Interval(_) | DataType::Binary | DataType::LargeBinary | DataType::BinaryView);
+    };
     let is_local = |zone: &Option<Arc<str>>| zone.as_deref().is_some_and(|zone| zone != UTC);
     match from {
         DataType::Timestamp(from_unit, from_zone) => {
@@ -37,10 +41,26 @@ pub fn differs_from_arrow(from: &DataType, to: &DataType) -> bool {
 
 /// Arrow's cast, failing on values that don't fit. A timestamp rounds finer input, follows its zone's
 /// wall clock, and reads a number as seconds since 1970.
-pub fn cast_rounding_time(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
+pub fn cast_as_postgres(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
     let strict = CastOptions { safe: false, ..CastOptions::default() };
-    let (DataType::Timestamp(unit, zone), true) = (to, differs_from_arrow(array.data_type(), to)) else {
+    if !differs_from_arrow(array.data_type(), to) {
         return cast_with_options(array, to, &strict);
+    }
+    let DataType::Timestamp(unit, zone) = to else {
+        let texts = cast(array, &DataType::Utf8View)?;
+        let texts = texts.as_string_view().iter();
+        if let DataType::Interval(_) = to {
+            return cast_with_options(
+                &texts.map(|text| text.map(spell_interval)).collect::<StringArray>(),
+                to,
+                &strict,
+            );
+        }
+        let bytes = texts.map(|text| text.map(bytes_of).transpose()).collect::<Result<BinaryArray, _>>();
+        return cast(
+            &bytes.map_err(|error| ArrowError::CastError(format!("the text after \\x is not bytes: {error}")))?,
+            to,
+        );
     };
     let (second, zone) = (ticks_per_second(*unit), zone.as_deref().map(|zone| zone.parse().map(Zone)).transpose()?);
     let in_range =
@@ -115,7 +135,7 @@ fn rescale(ticks: i64, from: i64, to: i64) -> Option<i64> {
     }
 }
 
-/// [`cast_rounding_time`] as an expression.
+/// [`cast_as_postgres`] as an expression.
 pub fn timestamp_cast(value: Expr, to: DataType) -> Expr {
     cast_function(to).call(vec![value])
 }
@@ -162,7 +182,7 @@ impl ScalarUDFImpl for TimestampCast {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        Ok(cast_rounding_time(&call.args[0].to_array(call.number_rows)?, &self.to)?.into())
+        Ok(cast_as_postgres(&call.args[0].to_array(call.number_rows)?, &self.to)?.into())
     }
 }
 
@@ -220,8 +240,8 @@ impl ScalarUDFImpl for AtTimeZone {
             .ok_or_else(|| exec_datafusion_err!("'{zone}' is not a time zone"))?;
         let (times, local) = (call.args[1].to_array(call.number_rows)?, DataType::Timestamp(*unit, Some(name.into())));
         Ok(match result_zone {
-            Some(_) => retype(&cast_rounding_time(&times, &local)?, call.return_type())?.into(),
-            None => cast_rounding_time(&retype(&times, &local)?, call.return_type())?.into(),
+            Some(_) => retype(&cast_as_postgres(&times, &local)?, call.return_type())?.into(),
+            None => cast_as_postgres(&retype(&times, &local)?, call.return_type())?.into(),
         })
     }
 }

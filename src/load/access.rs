@@ -34,7 +34,7 @@ impl FileAccess {
     }
 
     /// Refuses a canonical path that is out of bounds.
-    pub(super) fn check(&self, path: &Path) -> Result<()> {
+    pub(crate) fn check(&self, path: &Path) -> Result<()> {
         match self {
             Self::Any => Ok(()),
             Self::Within(folder) if path.starts_with(folder) => Ok(()),

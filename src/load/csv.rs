@@ -49,9 +49,13 @@ impl Dialect {
             end: end as u32,
             ends_row: text[end] != self.delimiter,
         };
+        let is_second_of_crlf = |end: usize| text[end] == b'\n' && text[..end].ends_with(b"\r");
         if !self.has_quotes(text) {
-            for end in memchr3_iter(self.delimiter, b'\n', b'\r', text) {
-                if text[end] != b'\n' || !text[..end].ends_with(b"\r") {
+            let is_escaped = |end: usize| text[..end].iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1;
+            for end in
+                memchr3_iter(self.delimiter, b'\n', b'\r', text).filter(|end| !self.has_escapes || !is_escaped(*end))
+            {
+                if !is_second_of_crlf(end) {
                     fields.push(field(start, end));
                 }
                 start = end + 1;
@@ -61,11 +65,18 @@ impl Dialect {
         let mut reader = ReaderBuilder::new().delimiter(self.delimiter).quote(self.quote.unwrap_or(b'"')).build();
         let (mut at, mut unused) = (0, [0; 1024]);
         while at < text.len() {
+            // The reader would pass over a blank line, which is a NULL in a table of one column.
+            if at == start
+                && matches!(text[at], b'\n' | b'\r')
+                && fields.last().is_none_or(|last: &Field| last.ends_row)
+            {
+                fields.extend((!is_second_of_crlf(at)).then(|| field(at, at)));
+                (at, start) = (at + 1, at + 1);
+                continue;
+            }
             let (result, read, _) = reader.read_field(&text[at..], &mut unused);
             at += read;
             if let ReadFieldResult::Field { .. } = result {
-                // The reader passes over blank lines.
-                start += text[start..at - 1].iter().take_while(|byte| matches!(byte, b'\n' | b'\r')).count();
                 fields.push(field(start, at - 1));
                 start = at;
             }
@@ -132,8 +143,11 @@ struct Layout {
     /// For each field, whether the header names it. Spreadsheets save empty columns.
     is_named: Vec<bool>,
     schema: SchemaRef,
-    /// Where the header is, if there is one.
+    trims: bool,
+    /// Where the header is, if one gave the names.
     header: Option<String>,
+    /// Its line, unless a row of data could well be the same.
+    header_text: Option<String>,
     reading: Arc<Reading>,
 }
 
@@ -188,11 +202,12 @@ impl Layout {
             quote: options.quote.unwrap_or((!has_escapes).then_some(b'"')),
             has_escapes,
         };
-        let (mut names, mut header) = (options.columns.clone(), None);
+        let (mut names, mut header, mut trims) = (options.columns.clone(), None, options.trim);
+        let mut header_text = None;
         let has_header = options.header.unwrap_or(!has_escapes);
         while header.is_none() && (has_header || names.is_empty()) {
             if options.delimiter.is_none() && format == Format::Csv && names.is_empty() {
-                dialect.delimiter = delimiter_of(lines.whole());
+                dialect.delimiter = delimiter_of(lines.whole(), options.decimal_comma);
             }
             let (text, fields) = (lines.whole(), dialect.split(lines.whole()));
             let is_blank =
@@ -216,11 +231,20 @@ impl Layout {
             let stretch = lines.take(length(first, text));
             let (text, place) = (stretch.text()?, stretch.place(first[0].start as usize));
             if names.is_empty() {
+                if text.trim_start().starts_with("{\"") {
+                    refuse!("{place}: it is JSON, not a header; give {}", option("format", "json"));
+                }
                 let name = |field: &Field| {
                     Ok(dialect.unquote(text[field.start as usize..field.end as usize].trim())?.0.trim().to_owned())
                 };
                 names = first.iter().map(name).collect::<Result<_>>().map_err(|error| error.within(&place))?;
                 check_header(&names, options.delimiter.is_some()).map_err(|error| error.within(&place))?;
+                if let [start, .., end] = first {
+                    header_text = Some(text[start.start as usize..end.end as usize].to_owned());
+                }
+                // Whoever typed "a, b" in the header means no space in the values either.
+                trims |=
+                    first.len() > 1 && first[1..].iter().all(|field| text[field.start as usize..].starts_with(' '));
             }
             header = Some(place);
         }
@@ -229,7 +253,9 @@ impl Layout {
             dialect,
             is_named: names.iter().map(|name| !name.is_empty()).collect(),
             schema: Arc::new(Schema::new(names.iter().filter_map(column).collect_vec())),
-            header,
+            trims,
+            header: header.filter(|_| options.columns.is_empty()),
+            header_text,
             reading: Arc::clone(reading),
         }))
     }
@@ -246,23 +272,28 @@ impl Layout {
             let text = || Ok(if raw.contains('\\') { unescape(raw)?.into() } else { raw.into() });
             return (!is_null).then(text).transpose();
         }
-        let (text, is_quoted) = self.dialect.unquote(if options.trim { raw.trim() } else { raw })?;
+        let (text, is_quoted) = self.dialect.unquote(if self.trims { raw.trim() } else { raw })?;
         Ok((is_quoted || !(text.is_empty() || options.is_null(&text))).then_some(text))
     }
 
     /// Whether a row is a blank line, or a spreadsheet's empty row.
     fn is_left_out(&self, row: &[Field], text: &str) -> bool {
         let raw = |field: &Field| &text[field.start as usize..field.end as usize];
-        // A client's COPY, which names the columns, means every row that it sends.
-        if !self.reading.options.columns.is_empty() && self.header.is_none() {
+        if self.reading.options.is_from_client {
             return matches!(row, [only] if raw(only) == "\\." || (raw(only).is_empty() && self.is_named.len() > 1));
         }
         let is_empty =
             row.iter().all(|field| raw(field).trim_ascii().is_empty() || (raw(field) == "\"\"" && row.len() > 1));
-        if is_empty && row.len() > 1 {
+        if is_empty && (row.len() > 1 || self.is_named.len() == 1) {
             self.reading.empty_rows.fetch_add(1, Ordering::Relaxed);
         }
         is_empty
+    }
+
+    #[inline]
+    fn repeats_header(&self, row: &[Field], text: &str) -> bool {
+        let spelled = |last: &Field| &text[row[0].start as usize..last.end as usize];
+        self.header_text.as_ref().is_some_and(|header| row.last().map(spelled) == Some(header))
     }
 
     fn check_width(&self, fields: usize) -> Result<()> {
@@ -285,9 +316,17 @@ impl Layout {
         for row in fields.split_inclusive(|field| field.ends_row).filter(|row| !self.is_left_out(row, text)) {
             let mut add = || {
                 self.check_width(row.len())?;
+                if self.repeats_header(row, text) {
+                    refuse!("it repeats the header; load the files that were joined one by one");
+                }
                 for (at, ((field, column), is_named)) in row.iter().zip(&mut columns).zip(&self.is_named).enumerate() {
                     match self.value(&text[field.start as usize..field.end as usize])? {
                         Some(value) if *is_named => column.append_value(value),
+                        Some(value) if at == 0 && !value.trim().is_empty() => {
+                            refuse!(
+                                "field 1 has a value, but no name in the header; name it, or from pandas save with index=False"
+                            )
+                        }
                         Some(value) if !value.trim().is_empty() => {
                             refuse!(
                                 "field {} has a value, but no name in the header; name it, or {}",
@@ -314,11 +353,14 @@ impl Layout {
 }
 
 /// A comma, unless the first line has another of the usual delimiters and the sniffer agrees.
-fn delimiter_of(text: &[u8]) -> u8 {
+fn delimiter_of(text: &[u8], has_decimal_comma: bool) -> u8 {
     let text = text.trim_ascii_start();
     let sample = &text[..memchr::memrchr(b'\n', &text[..text.len().min(SAMPLE_BYTES)]).unwrap_or(text.len())];
     let first_line = sample.split(|byte| matches!(byte, b'\n' | b'\r')).next().unwrap_or_default();
     let is_possible = |delimiter: &u8| DELIMITERS.contains(delimiter) && first_line.contains(delimiter);
+    if has_decimal_comma && is_possible(&b';') {
+        return b';';
+    }
     let sniffed = DELIMITERS[1..].iter().any(is_possible).then(|| csv_nose::Sniffer::new().sniff_bytes(sample).ok());
     sniffed.flatten().map(|found| found.dialect.delimiter).filter(is_possible).unwrap_or(b',')
 }
@@ -333,6 +375,9 @@ fn check_header(names: &[String], has_delimiter: bool) -> Result<()> {
             option("delimiter", &other),
             title_hint()
         );
+    }
+    if let Some(name) = names.iter().find(|name| !has_delimiter && name.contains(';')) {
+        refuse!("the header has {name}, so the delimiter is unclear; give it, as with {}", option("delimiter", "';'"));
     }
     match names.iter().filter(|name| !name.is_empty()).duplicates().next() {
         Some(name) => {

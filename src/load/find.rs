@@ -26,7 +26,9 @@ use crate::storage::remote_store;
 const GLOB_CHARACTERS: [char; 3] = ['*', '?', '['];
 const MATCHING: MatchOptions =
     MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
-const UNFINISHED: [&str; 8] = ["tmp", "temp", "part", "partial", "crdownload", "crc", "swp", "inprogress"];
+const UNFINISHED: [&str; 6] = ["tmp", "partial", "crdownload", "crc", "swp", "inprogress"];
+/// These mean unfinished only at the very end, since `room.temp.csv` and `sales.part.1.csv` are data.
+const UNFINISHED_IF_LAST: [&str; 3] = ["~", ".temp", ".part"];
 const NULL_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// The store for a URL: the one registered in `runtime`, or else one set up from the environment.
@@ -156,6 +158,16 @@ impl SourceFile {
         Ok(is_same_version || (record.bytes == self.bytes && self.fingerprint().await? == record.fingerprint))
     }
 
+    /// Whether one of these records, which have its version, is of the same bytes at a path that they have left.
+    pub async fn was_moved_from(&self, records: &[&Arc<FileRecord>]) -> bool {
+        let version = |status: std::fs::Metadata| (status.len(), status.modified().map_or(0, nanoseconds));
+        let has_left =
+            |record: &&&Arc<FileRecord>| std::fs::metadata(&record.path).map(version).ok() != Some(self.version());
+        let gone: Vec<_> = records.iter().filter(|_| self.local_path().is_some()).filter(has_left).collect();
+        !gone.is_empty()
+            && self.fingerprint().await.is_ok_and(|own| gone.iter().any(|record| record.fingerprint == own))
+    }
+
     /// Refuses a file that was written to since it was found, as what was read of it may be a mixture.
     pub async fn check_unchanged(&self, runtime: &RuntimeEnv) -> Result<()> {
         let (store, path) = self.object(runtime)?;
@@ -214,7 +226,7 @@ fn is_finished(relative: &str) -> bool {
     let is_hidden = |name: &str| name.starts_with(['.', '~']) || (name.starts_with('_') && !name.contains('='));
     let mut endings = relative.rsplit('/').next().unwrap_or(relative).split('.').skip(1);
     !relative.split('/').any(is_hidden)
-        && !relative.ends_with('~')
+        && !UNFINISHED_IF_LAST.iter().any(|ending| relative.to_ascii_lowercase().ends_with(ending))
         && !endings.any(|ending| UNFINISHED.contains(&ending.to_ascii_lowercase().as_str()))
 }
 

@@ -13,6 +13,7 @@ mod csv;
 mod dates;
 mod find;
 mod fit;
+mod intervals;
 mod json;
 mod lines;
 mod options;
@@ -41,18 +42,19 @@ use crate::error::Result;
 use crate::progress::Meter;
 
 /// What the readers of one load share.
+#[derive(Clone)]
 pub struct Reading {
     pub state: SessionState,
     pub options: ReadOptions,
     /// Counts the input's bytes.
     pub meter: Arc<Meter>,
-    /// Rows of CSV that were left out because they had only delimiters.
-    pub empty_rows: AtomicU64,
+    /// Rows of CSV that were left out because they were empty.
+    pub empty_rows: Arc<AtomicU64>,
 }
 
 impl Reading {
     pub fn new(state: SessionState, options: &ReadOptions, meter: &Arc<Meter>) -> Arc<Self> {
-        Arc::new(Self { state, options: options.clone(), meter: Arc::clone(meter), empty_rows: AtomicU64::new(0) })
+        Arc::new(Self { state, options: options.clone(), meter: Arc::clone(meter), empty_rows: Arc::default() })
     }
 }
 

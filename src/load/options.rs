@@ -63,6 +63,8 @@ pub struct ReadOptions {
     pub(crate) header: Option<bool>,
     /// The names of a CSV's fields in order, whatever its header says.
     pub(crate) columns: Vec<String>,
+    /// As in PostgreSQL, a client's header is passed over and its empty rows count.
+    pub(crate) is_from_client: bool,
     pub(super) skip: u64,
     pub(super) trim: bool,
     pub(super) nulls: Vec<String>,

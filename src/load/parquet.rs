@@ -12,10 +12,10 @@ use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
-use parquet::file::metadata::{FooterTail, ParquetMetaDataReader};
+use parquet::file::metadata::FooterTail;
 
 use super::options::option;
-use super::{Chunk, Chunks, Reading, Rows, SourceFile};
+use super::{Chunk, Chunks, Reading, Rows, SourceFile, intervals};
 use crate::catalog::stored_type;
 use crate::error::{Error, Result};
 use crate::exec::BATCH_ROWS;
@@ -25,6 +25,8 @@ pub struct ParquetFile {
     store: Arc<dyn ObjectStore>,
     path: Path,
     metadata: ArrowReaderMetadata,
+    /// The columns that are read as bytes, and hold intervals.
+    intervals: Vec<usize>,
 }
 
 impl ParquetFile {
@@ -40,8 +42,7 @@ impl ParquetFile {
         let tail = FooterTail::try_from(&store.get_range(&path, tail_start..file.bytes).await?[..])
             .map_err(|_| not_parquet())?;
         let start = tail_start.checked_sub(tail.metadata_length() as u64).ok_or_else(not_parquet)?;
-        let parquet =
-            Arc::new(ParquetMetaDataReader::decode_metadata(&store.get_range(&path, start..tail_start).await?)?);
+        let (parquet, intervals) = intervals::decode_footer(&store.get_range(&path, start..tail_start).await?)?;
         let as_written = ArrowReaderMetadata::try_new(Arc::clone(&parquet), ArrowReaderOptions::new())?;
         // As nanoseconds, an INT96 outside the years 1677 to 2262 would wrap.
         let schema = Int96Coercer::new(as_written.parquet_schema(), as_written.schema(), &TimeUnit::Microsecond)
@@ -56,12 +57,13 @@ impl ParquetFile {
         };
         let schema = Arc::new(Schema::new(schema.fields().iter().map(as_view).collect::<Vec<_>>()));
         let metadata = ArrowReaderMetadata::try_new(parquet, ArrowReaderOptions::new().with_schema(schema))?;
-        Ok(Arc::new(Self { store, path, metadata }))
+        Ok(Arc::new(Self { store, path, metadata, intervals }))
     }
 
     /// No rows, under the file's columns.
-    pub fn columns(&self) -> Rows {
-        Rows::typed(arrow::array::RecordBatch::new_empty(Arc::clone(self.metadata.schema())), 0)
+    pub fn columns(&self) -> Result<Rows> {
+        let empty = arrow::array::RecordBatch::new_empty(Arc::clone(self.metadata.schema()));
+        Ok(Rows::typed(intervals::restore(empty, &self.intervals)?, 0))
     }
 
     /// The rows and bytes of each row group.
@@ -77,7 +79,7 @@ impl ParquetFile {
             (at, before - rows, bytes)
         };
         let groups: Vec<_> = self.sizes().enumerate().map(placed).filter(|(at, ..)| row_groups.contains(at)).collect();
-        let columns = stream::iter([Ok(self.columns().into())]);
+        let columns = stream::iter([self.columns().map(Chunk::from)]);
         let read = move |(row_group, mut offset, bytes): (usize, u64, u64)| {
             let (file, reading) = (Arc::clone(&self), Arc::clone(&reading));
             async move {
@@ -93,7 +95,7 @@ impl ParquetFile {
                     let batch = catch_unwind(AssertUnwindSafe(|| decoder.as_mut()?.next()));
                     let batch = batch.transpose()?.map_err(|_| Error::invalid("a page is damaged"));
                     Some(batch.and_then(|batch| {
-                        let rows = Rows::typed(batch?, offset);
+                        let rows = Rows::typed(intervals::restore(batch?, &file.intervals)?, offset);
                         offset += rows.batch.num_rows() as u64;
                         Ok(Chunk::from(rows))
                     }))

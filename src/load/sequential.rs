@@ -3,8 +3,8 @@
 use std::io::{BufRead, BufReader, Read};
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::ipc::reader::StreamReader;
+use arrow::array::{RecordBatch, RecordBatchReader};
+use arrow::ipc::reader::{FileReader, StreamReader};
 use bytes::Bytes;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use futures::stream::{self, BoxStream};
@@ -104,26 +104,28 @@ impl Source {
     }
 }
 
-fn read_arrow(mut bytes: impl BufRead, emit: Emit) -> Result<()> {
-    // The file format is a padded magic word, the stream format, and an index.
-    const FILE_MAGIC: &[u8] = b"ARROW1";
-    let is_file = bytes.fill_buf()?.starts_with(FILE_MAGIC);
-    if is_file {
-        bytes.consume(FILE_MAGIC.len());
-        let padding = bytes.fill_buf()?.iter().take_while(|byte| **byte == 0).count();
-        bytes.consume(padding);
-    }
-    let (reader, mut offset) = (StreamReader::try_new(&mut bytes, None)?, 0);
+fn emit_batches(reader: impl RecordBatchReader, emit: Emit) -> Result<()> {
+    let mut offset = 0;
     emit(Rows::typed(RecordBatch::new_empty(reader.schema()), 0).into())?;
     for batch in reader {
         let rows = Rows::typed(batch?, offset);
         offset += rows.batch.num_rows() as u64;
         emit(rows.into())?;
     }
-    let mut index = Vec::new();
-    bytes.take(1 << 28).read_to_end(&mut index)?;
-    if if is_file { !index.ends_with(FILE_MAGIC) } else { !index.is_empty() } {
-        refuse!("the Arrow data is cut off, or something else follows it");
+    Ok(())
+}
+
+fn read_arrow(mut bytes: impl BufRead, emit: Emit) -> Result<()> {
+    // The file format is read from its end, and the bytes may come from a pipe or a decompressor.
+    if bytes.fill_buf()?.starts_with(b"ARROW1") {
+        let mut copy = tempfile::tempfile()?;
+        std::io::copy(&mut bytes, &mut copy)?;
+        let unreadable = |error| Error::invalid(format!("the Arrow data is cut off or damaged ({error})"));
+        return emit_batches(FileReader::try_new_buffered(copy, None).map_err(unreadable)?, emit);
+    }
+    emit_batches(StreamReader::try_new(&mut bytes, None)?, emit)?;
+    if !bytes.fill_buf()?.is_empty() {
+        refuse!("something else follows the Arrow data");
     }
     Ok(())
 }

@@ -15,7 +15,14 @@ use crate::catalog::TableDef;
 use crate::error::{Result, refuse};
 use crate::functions::UTC;
 
-const MISSING_WORDS: [&str; 9] = ["NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N", "-"];
+const MISSING_WORDS: [&str; 13] =
+    ["NA", "N/A", "n/a", "#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "NULL", "null", "None", "\\N", "-"];
+/// The usual ways to write a number, other than as SQL does.
+const LOCAL_NUMBERS: [&[(&str, &str)]; 3] = [
+    &[("thousands", ",")],
+    &[("decimal_comma", "on"), ("thousands", ".")],
+    &[("decimal_comma", "on"), ("thousands", " ")],
+];
 
 /// What one value of text looks like.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +44,8 @@ pub enum Kind {
     Missing,
     LocalNumber,
     LocalDate,
+    /// A number as a spreadsheet shows it, such as `$5` or `(17.75)`.
+    Formatted,
     Text,
 }
 
@@ -78,6 +87,13 @@ fn time_kind(text: &str, options: &ReadOptions) -> Option<Kind> {
     })
 }
 
+fn is_formatted_number(text: &str) -> bool {
+    let bare = text.trim_matches(['$', '€', '£', '¥', '%', '(', ')', '-', '−', ' ']);
+    (bare != text || !bare.is_ascii())
+        && bare.starts_with(char::is_numeric)
+        && bare.chars().all(|character| character.is_numeric() || ".,．\u{a0}\u{202f}".contains(character))
+}
+
 pub fn kind_of(text: &str, options: &ReadOptions) -> Kind {
     let text = text.trim();
     let number = || number_kind(&plain_number(text, options)?);
@@ -95,19 +111,21 @@ pub fn kind_of(text: &str, options: &ReadOptions) -> Kind {
         Kind::Missing
     } else if let Some(kind) = number().or_else(|| time_kind(text, options)) {
         kind
-    } else if [&[("thousands", ",")][..], &[("decimal_comma", "on"), ("thousands", ".")]].into_iter().any(local_number)
-    {
+    } else if LOCAL_NUMBERS.into_iter().any(local_number) {
         Kind::LocalNumber
     } else if ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%d/%m/%y", "%m/%d/%y"]
         .into_iter()
         .any(local_date)
     {
         Kind::LocalDate
+    } else if is_formatted_number(text) {
+        Kind::Formatted
     } else {
         Kind::Text
     }
 }
 
+#[derive(Clone)]
 enum Evidence {
     Typed(DataType),
     /// An example of each kind seen.
@@ -122,6 +140,7 @@ pub struct NewColumn {
 }
 
 /// What has been seen of the columns that a table lacks.
+#[derive(Clone)]
 pub struct Survey {
     table: Option<Arc<TableDef>>,
     columns: Vec<(String, Evidence)>,
@@ -191,7 +210,12 @@ impl Survey {
             };
             let kind = |value| match kind_of(value, options) {
                 Kind::Null if spelling.has_strings && !value.is_empty() => Kind::Text,
-                Kind::Boolean | Kind::Integer | Kind::LongInteger | Kind::Float | Kind::LocalNumber
+                Kind::Boolean
+                | Kind::Integer
+                | Kind::LongInteger
+                | Kind::Float
+                | Kind::LocalNumber
+                | Kind::Formatted
                     if spelling.has_strings =>
                 {
                     Kind::Code
@@ -201,16 +225,7 @@ impl Survey {
             is_open |= self
                 .note_text(field.name(), values.as_string_view().iter().flatten().map(|value| (kind(value), value)));
         }
-        let is_header = |row: &usize| {
-            let mut columns = fields.iter().zip(rows.batch.columns());
-            columns.all(|(field, values)| values.as_string_view().value(*row) == field.name())
-        };
-        match (0..rows.batch.num_rows()).filter(|_| rows.spellings.len() > 1).find(is_header) {
-            Some(row) => {
-                refuse!("{}: it repeats the header; load the files that were joined one by one", (rows.place)(row))
-            }
-            None => Ok(is_open),
-        }
+        Ok(is_open)
     }
 
     /// Reads as much of a file as bears on the types.
@@ -225,8 +240,7 @@ impl Survey {
             Ok::<_, crate::Error>(())
         };
         read.await.map_err(|error| error.within(&file.name))?;
-        let is_new_table = self.table.is_none();
-        for folder in file.folder_values().iter().filter(|folder| is_new_table || !folder.was_named) {
+        for folder in file.folder_values() {
             self.note_text(
                 &folder.column,
                 folder.value.iter().map(|value| (kind_of(value, &reading.options), &value[..])),
@@ -266,7 +280,7 @@ fn type_of(column: &str, mut kinds: BTreeMap<Kind, String>) -> Result<DataType> 
         timestamp(unit, kinds.contains_key(&Instant))
     } else {
         let needs_option = only(&[Boolean, Missing])
-            || only(&[Integer, LongInteger, Float, Missing, LocalNumber])
+            || only(&[Integer, LongInteger, Float, Missing, LocalNumber, Formatted])
             || only(&[Date, Timestamp, Instant, Nanoseconds, Missing, LocalDate]);
         let settled_by = kinds.iter().find_map(|(kind, value)| Some((hint(*kind, value)?, value)));
         if let Some((hint, value)) = settled_by.filter(|_| needs_option && !only(&[Missing])) {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Decimal128Array, StringViewArray};
+use arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, StringViewArray};
 use arrow::compute::cast;
 use arrow::compute::kernels::cmp::distinct;
 use arrow::datatypes::{DataType, Field, Float64Type, TimeUnit};
@@ -14,7 +14,7 @@ use super::survey::{Kind, kind_of};
 use super::{ReadOptions, dates};
 use crate::arrays::map_leaf_types;
 use crate::error::{Error, Result, refuse};
-use crate::functions::cast_rounding_time;
+use crate::functions::{array_items, cast_as_postgres};
 
 /// A value as a message quotes it.
 pub fn shown(value: &str) -> String {
@@ -34,7 +34,11 @@ pub fn hint(kind: Kind, value: &str) -> Option<String> {
                 option("thousands", "','")
             )
         }
-        Kind::LocalDate => format!("say how dates are written, as with {}", option("date_format", "'%d/%m/%Y'")),
+        Kind::LocalDate => format!(
+            "say how dates are written, as with {}; %y is a year of two digits",
+            option("date_format", "'%d/%m/%Y'")
+        ),
+        Kind::Formatted => "save it as a plain number, such as -17.75".into(),
         _ => return None,
     })
 }
@@ -117,7 +121,7 @@ fn parse_plain(values: &StringViewArray, to: &DataType) -> Result<ArrayRef> {
             Ok(Arc::new(decimals))
         }
         DataType::Float32 | DataType::Float64 => {
-            let floats = cast_rounding_time(&text, to)?;
+            let floats = cast_as_postgres(&text, to)?;
             let wide = cast(&floats, &DataType::Float64)?;
             let overflows = |(row, float): (usize, &f64)| {
                 float.is_infinite() && values.value(row).contains(|character: char| character.is_ascii_digit())
@@ -130,20 +134,19 @@ fn parse_plain(values: &StringViewArray, to: &DataType) -> Result<ArrayRef> {
         // Arrow would drop a time of day, and read six digits as a date.
         DataType::Date32 if values.iter().flatten().any(|value| !matches!(value.len(), 8 | 10)) => {
             let midnight = DataType::Timestamp(TimeUnit::Microsecond, None);
-            let times = cast_rounding_time(&text, &midnight)?;
+            let times = cast_as_postgres(&text, &midnight)?;
             let dates = cast(&times, to)?;
             if distinct(&times, &cast(&dates, &midnight)?)?.has_true() {
                 refuse!("it has a time of day");
             }
             Ok(dates)
         }
-        DataType::Binary | DataType::LargeBinary | DataType::BinaryView => {
-            let bytes = |value: &str| value.strip_prefix("\\x").map_or_else(|| Ok(value.into()), hex::decode);
-            let bytes = values.iter().map(|value| value.map(bytes).transpose()).collect::<Result<BinaryArray, _>>();
-            Ok(cast(&bytes.map_err(Error::invalid)?, to)?)
+        // Arrow would read a bare number as nanoseconds.
+        DataType::Time32(_) | DataType::Time64(_) if values.iter().flatten().any(|value| !value.contains(':')) => {
+            refuse!("it is not a time of day")
         }
         _ if to.is_nested() => parse_nested(values, to),
-        _ => Ok(cast_rounding_time(&text, to)?),
+        _ => Ok(cast_as_postgres(&text, to)?),
     }
 }
 
@@ -160,7 +163,8 @@ fn scaled(text: &str, scale: usize) -> Option<i128> {
         .then_some(if text.starts_with('-') { -value } else { value })
 }
 
-/// Lists, structs and maps are JSON. Their leaves pass through text, since Arrow's reader would cut 1.5 to 1.
+/// Lists, structs and maps are JSON, and a flat list may be in PostgreSQL's braces.
+/// Their leaves pass through text, since Arrow's reader would cut 1.5 to 1.
 fn parse_nested(values: &StringViewArray, to: &DataType) -> Result<ArrayRef> {
     let as_text = Field::new("value", map_leaf_types(to, &|_| DataType::Utf8), true);
     let mut decoder = ReaderBuilder::new_with_field(as_text)
@@ -169,26 +173,37 @@ fn parse_nested(values: &StringViewArray, to: &DataType) -> Result<ArrayRef> {
         .with_batch_size(values.len() + 1)
         .build_decoder()?;
     for (row, value) in values.iter().enumerate() {
-        decoder.decode(value.unwrap_or("null").as_bytes())?;
+        match value.unwrap_or("null") {
+            braced
+                if braced.starts_with('{') && matches!(to, DataType::List(item) if !item.data_type().is_nested()) =>
+            {
+                decoder.decode(serde_json::Value::from(array_items(braced)?).to_string().as_bytes())?
+            }
+            json => decoder.decode(json.as_bytes())?,
+        };
         decoder.decode(b"\n")?;
         if decoder.len() != row + 1 || decoder.has_partial_record() {
             refuse!("it is not one JSON value");
         }
     }
     match decoder.flush()? {
-        Some(batch) => Ok(cast_rounding_time(batch.column(0), to)?),
+        Some(batch) => Ok(cast_as_postgres(batch.column(0), to)?),
         None => Ok(arrow::array::new_empty_array(to)),
     }
 }
 
 /// Refuses a value that would have given an inferred column another type, such as a code with leading zeros.
 pub fn check_still_number(values: &StringViewArray, to: &DataType, options: &ReadOptions) -> Result<()> {
-    let may_differ = |value: &&str| value.len() > 15 || matches!(value.as_bytes(), [b'0', b'0'..=b'9', ..]);
+    let may_differ = |value: &&str| {
+        value.len() > 15
+            || value.contains(['e', 'E'])
+            || matches!(value.as_bytes(), [b'0', b'0'..=b'9', ..] | [b'+' | b'-', b'0', ..] | [b'+', ..])
+    };
     let differs = |value: &&str| match kind_of(value, options) {
-        Kind::Code => true,
+        Kind::Code | Kind::Text => true,
         kind => kind == Kind::LongInteger && to.is_floating(),
     };
-    match values.iter().flatten().filter(may_differ).find(differs) {
+    match values.iter().flatten().map(str::trim).filter(may_differ).find(differs) {
         Some(value) => refuse!(
             "{} would lose digits as {to}, the type that earlier rows gave this column; \
              create the table with the type that you mean",

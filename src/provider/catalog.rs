@@ -1,5 +1,6 @@
 //! A database as a DataFusion catalog, with the schemas `public` and `system`.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -7,6 +8,7 @@ use datafusion::catalog::{CatalogProvider, CatalogProviderList, SchemaProvider, 
 use datafusion::datasource::listing::{ListingTable, ListingTableConfig, ListingTableConfigExt, ListingTableUrl};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::TableType;
+use futures::TryStreamExt;
 
 use super::system::SystemSchema;
 use super::view::inlined;
@@ -80,8 +82,17 @@ impl Catalog {
         {
             return Ok(None);
         }
-        let url = ListingTableUrl::parse(FileAccess::of(self.state.config()).resolve(location)?)?;
-        store_for(self.state.runtime_env(), url.as_ref())?;
+        let access = FileAccess::of(self.state.config());
+        let url = ListingTableUrl::parse(access.resolve(location)?)?;
+        let store = store_for(self.state.runtime_env(), url.as_ref())?;
+        let files: Vec<_> = url.list_all_files(self.state.as_ref(), &store, "").await?.try_collect().await?;
+        if files.is_empty() {
+            refuse!("no file is found at '{location}'");
+        }
+        // A glob may match a link that leads out of bounds.
+        for file in files.iter().filter(|_| url.scheme() == "file") {
+            access.check(&Path::new("/").join(file.location.as_ref()).canonicalize()?)?;
+        }
         let config = ListingTableConfig::new(url).infer(self.state.as_ref()).await?;
         if config.file_schema.as_ref().is_none_or(|schema| schema.fields().is_empty()) {
             refuse!("no file is found at '{location}'");

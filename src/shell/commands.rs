@@ -72,6 +72,10 @@ impl Shell {
                 self.last.iter_mut().for_each(|last| last.plotted = Some(rest.to_owned()));
             }
             ("\\watch", []) => self.watch().await?,
+            _ if name.strip_prefix('\\').is_some_and(|name| NAMES.contains(&name)) => {
+                let usage: Vec<_> = HELP.lines().filter(|usage| usage.starts_with(name)).collect();
+                return Err(format!("{name} is used like this:\n{}", usage.join("\n")).into());
+            }
             _ => return Err(format!("{line} is not a command; \\? lists them").into()),
         }
         Ok(Flow::Continue)

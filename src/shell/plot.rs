@@ -106,7 +106,8 @@ pub fn plot(result: &RecordBatch, names: &[&str], width: u16) -> Result<String> 
 }
 
 fn lines(result: &RecordBatch, x: usize, ys: &[usize], keys: &[&ArrayRef], width: u16) -> Result<String> {
-    let (xs, mut series): (_, Vec<(String, Vec<(f64, f64)>)>) = (numbers(result.column(x))?, Vec::new());
+    let xs = numbers(result.column(x))?;
+    let mut series: Vec<(String, Vec<(f64, f64)>)> = Vec::new();
     for &y in ys {
         let column = escape_controls(result.schema_ref().field(y).name());
         for (row, point) in xs.iter().zip(numbers(result.column(y))?).map(|(x, y)| x.zip(y)).enumerate() {
@@ -183,6 +184,9 @@ fn bars(result: &RecordBatch, keys: &[&ArrayRef], y: usize, width: u16) -> Resul
     let chart = BarChart::horizontal(values.iter().map(bar).collect_vec()).max(STEPS as u64).bar_gap(0);
     let mut text = String::new();
     for ((name, figure), bar) in names.iter().zip(&figures).zip(render(chart, room, values.len() as u16)) {
+        // Colour alone must not carry the sign.
+        let bar =
+            if figure.starts_with('-') { bar.replace(|block| ('█'..='▏').contains(&block), "░") } else { bar };
         let name = pad_str(name, widest(&names), console::Alignment::Left, None);
         writeln!(text, "{name} {figure:>0$} {bar}", widest(&figures))?;
     }

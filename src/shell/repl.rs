@@ -36,10 +36,13 @@ pub async fn run(shell: &mut Shell) -> Result {
         };
         editor.add_history_entry(text.trim_end())?;
         history.iter().for_each(|file| _ = editor.append_history(file));
-        let interrupted = async { _ = tokio::signal::ctrl_c().await };
+        let was_interrupted = std::cell::Cell::new(false);
+        let interrupted = async { was_interrupted.set(tokio::signal::ctrl_c().await.is_ok()) };
         match unless_cancelled(shell.run_reader(text.as_bytes(), None, 0), interrupted).await {
             Ok(Flow::Continue) => {}
             Ok(Flow::Quit) => break,
+            // Ctrl-C is how a watch is meant to end.
+            Err(_) if was_interrupted.get() && text.trim_start().starts_with("\\watch") => {}
             Err(error) => report(&*error),
         }
     }

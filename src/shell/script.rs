@@ -61,9 +61,10 @@ impl Shell {
 
     /// Only a terminal limits a table, unless `\pset` does.
     pub fn room(&self) -> Room {
-        let terminal = (self.format == Format::Table && std::io::stdout().is_terminal())
-            .then(|| Room { width: console::Term::stdout().size().1.into(), rows: TERMINAL_ROWS })
-            .unwrap_or_default();
+        let terminal = match self.format == Format::Table && std::io::stdout().is_terminal() {
+            true => Room { width: console::Term::stdout().size().1.into(), rows: TERMINAL_ROWS },
+            false => Room::default(),
+        };
         Room { width: self.width.unwrap_or(terminal.width), rows: self.rows.unwrap_or(terminal.rows) }
     }
 

@@ -55,10 +55,11 @@ impl Context {
         }
     }
 
-    /// With no header, a CSV's fields are its table's columns in order.
+    /// With no header, or from a server's client, a CSV's fields are its table's columns in order.
     pub fn reading(&self, table: Option<&Arc<TableDef>>, options: &ReadOptions, meter: &Arc<Meter>) -> Arc<Reading> {
         let mut options = options.clone();
-        if options.columns.is_empty() && !options.header.unwrap_or(options.format != Some(Format::Text)) {
+        let has_header = options.header.unwrap_or(options.format != Some(Format::Text));
+        if options.columns.is_empty() && (!has_header || options.is_from_client) {
             options.columns =
                 table.iter().flat_map(|table| table.schema.fields()).map(|field| field.name().clone()).collect();
         }
@@ -80,6 +81,7 @@ impl Context {
             (None, Some(bytes)) => {
                 (options.format, options.header) =
                     (options.format.or(Some(Format::Text)), options.header.or(Some(false)));
+                options.is_from_client = true;
                 let reading = self.reading(Some(&table), &options, &self.engine().meters.start(0));
                 (Input::Stream(chunks_of_stream(bytes, false, Arc::clone(&reading)), "COPY".into()), reading)
             }
@@ -156,7 +158,7 @@ impl Context {
                 false => fill(self.destination_of(&table)).await?,
             };
             if let empty @ 1.. = reading.empty_rows.swap(0, Ordering::Relaxed) {
-                self.notices.lock().push(format!("rows that held only delimiters were left out: {empty}"));
+                self.notices.lock().push(format!("empty rows were left out: {empty}"));
             }
             Ok(rows)
         })
@@ -187,6 +189,11 @@ impl Context {
     /// The table's record of a file.
     pub fn record_of(&self, table: &TableDef, file: &SourceFile) -> Option<&Arc<FileRecord>> {
         self.pin.table(table.id).ok()?.files.get(&file.identity())
+    }
+
+    /// The files that the table has had.
+    pub fn records_of(&self, table: &TableDef) -> impl Iterator<Item = &Arc<FileRecord>> {
+        self.pin.table(table.id).into_iter().flat_map(|table| table.files.values()).filter(|file| file.outcome.is_ok())
     }
 
     /// Notes a file that could not be loaded.

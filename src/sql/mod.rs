@@ -31,6 +31,7 @@ use datafusion::sql::sqlparser::ast::{self, ObjectName};
 pub use self::load::{Input, Load};
 pub use self::maintain::{MAINTENANCE_FUNCTIONS, register_maintenance_functions};
 pub use self::modify::modified_table;
+pub use self::parameters::unlist_parameters;
 pub use self::planner::{Planner, writes};
 pub use self::timeout::parse_timeout;
 pub use self::upsert::bind_conflict_parameters;
@@ -199,6 +200,13 @@ impl Context {
                 match &mut *statement {
                     ast::Statement::Drop { object_type, if_exists, names, cascade, .. } => {
                         return self.drop(*object_type, names, *if_exists, *cascade).await;
+                    }
+                    // pandas asks for one by default.
+                    ast::Statement::CreateIndex(index) if !index.unique => {
+                        self.check_writable()?;
+                        self.destination(&relation_name(&index.table_name)?)?;
+                        self.notices.lock().push("no index was made: a table's ORDER BY does an index's job".into());
+                        return Ok(Outcome::Done);
                     }
                     ast::Statement::Truncate(truncate) => return self.truncate(truncate).await,
                     ast::Statement::Insert(insert) => {

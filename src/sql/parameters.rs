@@ -31,6 +31,21 @@ impl Visitor for Limits {
     }
 }
 
+/// Turns each `x = ANY($1)` into `x = $1`, whose type the planner finds. Gives the numbers of those lists.
+pub fn unlist_parameters(statement: &mut ast::Statement) -> Vec<usize> {
+    let mut lists = Vec::new();
+    let _ = ast::visit_expressions_mut(statement, |expr| {
+        if let Expr::AnyOp { left, compare_op, right, .. } | Expr::AllOp { left, compare_op, right } = expr
+            && let Some(number) = number_of(right)
+        {
+            lists.push(number);
+            *expr = Expr::BinaryOp { left: left.clone(), op: compare_op.clone(), right: right.clone() };
+        }
+        ControlFlow::<()>::Continue(())
+    });
+    lists
+}
+
 impl Context {
     /// Those of `LIMIT` and `OFFSET`, and those that `SET` stores in a column or adds to a number.
     pub fn placed_parameters(&self, statement: &ast::Statement) -> Vec<(usize, DataType)> {

@@ -15,11 +15,12 @@ pub fn put_actions(out: &mut Vec<u8>, actions: &[Action]) -> Result<()> {
 }
 
 impl Store {
-    pub async fn check_is_database(&self) -> Result<()> {
+    /// Opens the store for adding files beside its writer, having checked that it holds a database.
+    pub async fn assist(&self) -> Result<()> {
         if !has_marker(self).await? {
             refuse!("an executor finds no database at {}; they must all reach it by that name", self.label());
         }
-        Ok(())
+        self.in_folder(|folder| folder.assist()).await.map(drop)
     }
 }
 

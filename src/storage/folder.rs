@@ -73,6 +73,12 @@ impl Folder {
         Ok(true)
     }
 
+    /// Lets an executor add files under the lock that its coordinator holds.
+    pub fn assist(&self) -> Result<()> {
+        *self.lock.lock() = Some(Arc::new(File::open(&self.root).map_err(|error| failure(&self.root, error))?));
+        Ok(())
+    }
+
     pub fn unlock(&self) {
         self.lock.lock().take();
     }

@@ -17,7 +17,7 @@ use crate::arrays::{canonical_floats, retype};
 use crate::catalog::TableDef;
 use crate::dialect;
 use crate::error::{Error, Result, code, refuse};
-use crate::functions::{cast_rounding_time, session_zone};
+use crate::functions::{cast_as_postgres, session_zone};
 
 /// Each column's default, cast to its type.
 pub fn defaults(state: &SessionState, table: &TableDef) -> Result<Vec<Option<Expr>>> {
@@ -169,7 +169,8 @@ impl Conform {
 /// Casts, refusing to drop a digit or a time of day, or to overflow.
 fn convert(values: ArrayRef, to: &DataType) -> Result<ArrayRef> {
     let from = values.data_type();
-    let converted = if from == to { Arc::clone(&values) } else { cast_rounding_time(&values, to)? };
+    check_children(&values, to)?;
+    let converted = if from == to { Arc::clone(&values) } else { cast_as_postgres(&values, to)? };
     let truncates = match (from, to) {
         _ if from == to => false,
         (DataType::Timestamp(..), DataType::Timestamp(..)) => false,
@@ -190,4 +191,31 @@ fn convert(values: ArrayRef, to: &DataType) -> Result<ArrayRef> {
         converted.as_primitive::<Decimal128Type>().validate_decimal_precision(*precision)?;
     }
     Ok(converted)
+}
+
+/// Holds the values inside lists, structs and maps to the same rule as a column's own.
+fn check_children(values: &ArrayRef, to: &DataType) -> Result<()> {
+    let check = |child: &ArrayRef, to: &FieldRef| convert(Arc::clone(child), to.data_type()).map(drop);
+    match (values.data_type(), to) {
+        (from, _) if from == to => Ok(()),
+        (DataType::Struct(own), DataType::Struct(fields)) => {
+            let namesake = |at: usize| fields.find(own[at].name()).map(|(_, field)| field).or(fields.get(at));
+            let mut children = values.as_struct().columns().iter().enumerate();
+            children.try_for_each(|(at, child)| namesake(at).map_or(Ok(()), |field| check(child, field)))
+        }
+        (DataType::Map(..), DataType::Map(entries, _)) => {
+            check(&(Arc::new(values.as_map().entries().clone()) as _), entries)
+        }
+        (
+            DataType::List(own) | DataType::LargeList(own) | DataType::FixedSizeList(own, _),
+            DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _),
+        ) => {
+            // A slice still holds the items of the rows around it.
+            let lists = cast(values, &DataType::LargeList(Arc::clone(own)))?;
+            let lists = lists.as_list::<i64>();
+            let (first, last) = (lists.offsets()[0] as usize, lists.offsets()[lists.len()] as usize);
+            check(&lists.values().slice(first, last - first), item)
+        }
+        _ => Ok(()),
+    }
 }

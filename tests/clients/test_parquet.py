@@ -62,3 +62,22 @@ def test_sparks_int96_keeps_distant_years(tmp_path):
     pq.write_table(table, tmp_path / "part-00000.snappy.parquet", flavor="spark", store_schema=False)
     (tmp_path / "_SUCCESS").touch()
     assert [row["at"] for row in load(tmp_path)] == times
+
+
+def test_an_interval_keeps_its_months(tmp_path):
+    duckdb.sql("SELECT INTERVAL '14 months 3 days 2 seconds' AS i").write_parquet(str(tmp_path / "a.parquet"))
+    assert load(tmp_path, "SELECT i = INTERVAL '14 months 3 days 2 seconds' AS same FROM t") == [{"same": True}]
+
+
+def test_arrow_files_from_polars(tmp_path):
+    pl.DataFrame({"a": [1, 2]}).write_ipc(tmp_path / "a.arrow")
+    assert load(tmp_path) == [{"a": 1}, {"a": 2}]
+
+
+@pytest.mark.parametrize(("whole", "fraction"), [([1], [1.5]), ({"x": 1}, {"x": 1.5})])
+def test_a_nested_fraction_is_not_cut_off(tmp_path, whole, fraction):
+    pq.write_table(pa.table({"a": [whole]}), tmp_path / "1.parquet")
+    assert load(tmp_path) == [{"a": whole}]
+    pq.write_table(pa.table({"a": [fraction]}), tmp_path / "2.parquet")
+    with pytest.raises(subprocess.CalledProcessError):
+        load(tmp_path)

@@ -10,7 +10,10 @@ import pytest
 import sqlalchemy as sa
 
 VALUES = {
+    "TINYINT": -5,
     "SMALLINT": -5,
+    "DECIMAL(38, 0)": Decimal("1E+23"),
+    "DECIMAL(28, 27)": Decimal("1.23456789012345678901E-7"),
     "BIGINT": 2**62,
     "DOUBLE": -1e-300,
     "DECIMAL(20, 6)": Decimal("-12345678901234.000067"),
@@ -71,11 +74,51 @@ def test_copy(db):
         assert list(copy.rows()) == rows
 
 
+@pytest.mark.parametrize("options", ["", "(FORMAT csv, HEADER)", "(DELIMITER '|')"])
+@pytest.mark.parametrize("column", VALUES)
+def test_copy_reads_what_it_writes(db, column, options):
+    db.execute(f"CREATE OR REPLACE TABLE one (x {column})")
+    values = [None, VALUES[column], None] + (["a|b", '"'] if column == "TEXT" else [])
+    db.cursor().executemany("INSERT INTO one VALUES (%s)", [[value] for value in values])
+    with db.cursor().copy(f"COPY (SELECT x AS renamed FROM one) TO STDOUT {options}") as copy:
+        written = b"".join(copy)
+    with db.cursor().copy(f"COPY one FROM STDIN {options}") as copy:
+        copy.write(written)
+    found = [row[0] for row in db.execute("SELECT x FROM one")]
+    assert len(found) == 2 * len(values)
+    assert all(found.count(value) == 2 * values.count(value) for value in values)
+
+
+def test_lists_of_any_length_are_parameters(db):
+    db.execute("CREATE TABLE codes AS SELECT '007' AS code, 7 AS n")
+    for column, values, count in [("code", ["007", "x"], 1), ("code", ["7"], 0), ("code", [], 0), ("n", [], 0)]:
+        assert db.execute(f"SELECT count(*) FROM codes WHERE {column} = ANY(%s)", [values]).fetchone() == (count,)
+
+
+def test_a_transaction_owns_its_settings_and_its_statements(db):
+    def zone_after(sql):
+        db.execute(sql)
+        return db.execute("SHOW timezone").fetchone()[0]
+
+    assert zone_after("BEGIN; SET TIME ZONE 'Asia/Tokyo'; ROLLBACK") == "UTC"
+    assert zone_after("BEGIN; SET TIME ZONE 'Asia/Kolkata'; SET LOCAL TIME ZONE 'Asia/Tokyo'") == "Asia/Tokyo"
+    assert zone_after("COMMIT") == "Asia/Kolkata"
+    long_ago = dt.datetime.fromisoformat("1900-01-01 00:00:00+00:00")
+    assert db.execute("SELECT %s", [long_ago]).fetchone() == (long_ago,)
+    db.execute("CREATE TABLE unchanged (x INT)")
+    for failing in ("SELECT 1 / 0", "BEGIN READ ONLY; COMMIT"):
+        with pytest.raises(psycopg.Error):
+            db.execute(f"/* a /* nested */ comment */ INSERT INTO unchanged VALUES (1); {failing}")
+    assert db.execute("SELECT count(*) FROM unchanged").fetchone() == (0,)
+
+
 def test_psycopg2_writes_its_parameters_into_the_sql():
     with psycopg2.connect("") as connection, connection.cursor() as cursor:
         values = tuple(VALUES[name] for name in ("TEXT", "DATE", "TIMESTAMP", "TIMESTAMPTZ", "INT[]"))
         cursor.execute("SELECT %s, %s, %s, %s, %s", values)
         assert cursor.fetchone() == values
+        cursor.execute("SELECT %s", [VALUES["BYTEA"]])
+        assert bytes(cursor.fetchone()[0]) == VALUES["BYTEA"]
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
@@ -83,8 +126,8 @@ def test_pandas_through_sqlalchemy(driver):
     engine = sa.create_engine(f"postgresql+{driver}://")
     times = pd.to_datetime(["2026-01-01 10:00", "2026-01-02 11:30", None]).as_unit("us")
     frame = pd.DataFrame({"City": ["Oslo", "Oslo", None], "n": [1, 2, 3], "x": [0.5, None, 2.5], "at": times})
-    for _ in range(2):
-        frame.to_sql("frame", engine, index=False, if_exists="replace")
+    for index in (True, False):
+        frame.to_sql("frame", engine, index=index, if_exists="replace")
     pd.testing.assert_frame_equal(pd.read_sql_table("frame", engine), frame)
     query = sa.text('SELECT "City", sum(n) AS n FROM frame WHERE at >= :since GROUP BY 1')
     assert pd.read_sql(query, engine, params={"since": times[0]}).values.tolist() == [["Oslo", 3]]

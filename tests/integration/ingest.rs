@@ -120,3 +120,25 @@ async fn a_pipe_is_committed_while_it_stays_open() {
     assert_mentions(&running.seen, "the first 2 rows are committed");
     assert_eq!(running.child.wait().unwrap().code(), Some(1));
 }
+
+#[test]
+fn a_file_that_is_moved_is_not_loaded_again() {
+    let (_folder, db, drops) = set_up();
+    std::fs::write(drops.join("room.temp.csv"), rows(1, 10)).unwrap();
+    stdout(&mut ingest(&db, &drops));
+    std::fs::create_dir(drops.join("done")).unwrap();
+    std::fs::rename(drops.join("room.temp.csv"), drops.join("done/1.csv")).unwrap();
+    stdout(&mut ingest(&db, &drops));
+    assert_eq!(read_csv(&db, "SELECT * FROM v"), "1,10");
+}
+
+#[test]
+fn a_later_file_that_needs_an_option_is_the_one_that_is_refused() {
+    let (folder, _, drops) = set_up();
+    let db = folder.path().join("new");
+    std::fs::write(drops.join("1.csv"), "a,b\n1,2\n").unwrap();
+    std::fs::write(drops.join("2.csv"), "a,b\n1,NA\n").unwrap();
+    assert_mentions(failure(&mut ingest(&db, &drops)), "2.csv: line 2: column b: 'NA'");
+    stdout(ingest(&db, &drops).args(["--null", "NA"]));
+    assert_eq!(read_csv(&db, "SELECT count(*), sum(b) FROM t"), "2,2");
+}

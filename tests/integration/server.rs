@@ -255,6 +255,8 @@ async fn it_is_closed_to_those_without_a_password_and_to_the_servers_files() {
     let secret = open.path("secret.csv").display().to_string();
     std::fs::write(&secret, "x\n1\n").unwrap();
     std::os::unix::fs::symlink(open.folder.path(), open.path("shared/link")).unwrap();
+    std::fs::create_dir(open.path("shared/links")).unwrap();
+    std::os::unix::fs::symlink(&secret, open.path("shared/links/secret.csv")).unwrap();
     for client in [&closed, &confined] {
         text(client, "CREATE TABLE t (x INT); CREATE VIEW v WITH (CONTINUOUS) AS SELECT count(*) FROM t").await;
         for file in [&secret, "../secret.csv", "link/secret.csv", &format!("file://{secret}")] {
@@ -267,7 +269,9 @@ async fn it_is_closed_to_those_without_a_password_and_to_the_servers_files() {
                 assert_eq!(code(client.simple_query(&sql.replace("{}", file)).await), "42501", "{sql} {file}");
             }
         }
-        assert_eq!(code(client.simple_query("COPY t FROM '*/secret.csv'").await), "42501");
+        for glob in ["COPY t FROM '*/secret.csv'", "SELECT * FROM 'links/*.csv'"] {
+            assert_eq!(code(client.simple_query(glob).await), "42501", "{glob}");
+        }
         assert_ne!(
             code(client.simple_query(&format!("CREATE EXTERNAL TABLE e STORED AS CSV LOCATION '{secret}'")).await),
             "none"
@@ -403,7 +407,7 @@ fn psql_runs_the_example_and_describes_it() {
         ("\\dt+", " bytes|"),
         ("\\dn", "public|runfold"),
         ("\\l", "runfold|runfold|UTF8"),
-        ("\\copy keyed FROM rows.csv CSV HEADER", "COPY 1"),
+        ("\\copy keyed (a, b) FROM rows.csv CSV HEADER", "COPY 1"),
         ("UPDATE keyed SET at = now(); DELETE FROM keyed; DROP TABLE keyed", "UPDATE 1\nDELETE 1\nDROP TABLE"),
     ] {
         assert_mentions(psql(&["-c", command]), expected);

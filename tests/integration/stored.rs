@@ -82,7 +82,7 @@ async fn each_state_has_pinned_bytes() {
 
 /// Keys, partitions, a sort key, dead rows, revisions, history, retention, an altered table, statistics, and each kind of view.
 const CHANGED: &str = "SET TIME ZONE 'UTC';
-    CREATE TABLE devices AS SELECT i AS device, 'site ' || i % 2 AS site FROM generate_series(0, 9) AS i;
+    CREATE TABLE devices AS SELECT i AS device, 'site ' || (i % 2) AS site FROM generate_series(0, 9) AS i;
     CREATE TABLE readings (ts TIMESTAMP, device BIGINT, value INT, gone TEXT, PRIMARY KEY (ts, device)) DISTRIBUTED BY (device)
         PARTITION BY RANGE (ts) (EVERY (INTERVAL '1 day')) ORDER BY (device) WITH (segments = 2, retention = '100 years');
     CREATE VIEW hourly WITH (CONTINUOUS) AS
@@ -100,7 +100,7 @@ const CHANGED: &str = "SET TIME ZONE 'UTC';
 
 /// Each type, with dictionaries, deltas and NULLs in one file.
 const TYPED: &str = "CREATE TABLE typed AS SELECT i, nullif(i % 7, 0)::INT AS small, i * 999983 % 1000003 / 8.0 AS x, (i % 3)::REAL AS r,
-    'tag ' || i % 4 AS tag, md5(i::TEXT) AS digest, (i / 4.0)::DECIMAL(12, 2) AS price, i % 2 = 0 AS even, DATE '2026-01-01' + i::INT AS day,
+    'tag ' || (i % 4) AS tag, md5(i::TEXT) AS digest, (i / 4.0)::DECIMAL(12, 2) AS price, i % 2 = 0 AS even, DATE '2026-01-01' + i::INT AS day,
     TIME '10:00:00' AS noon, X'00ff' AS raw, [i, NULL] AS list, {a: i} AS record FROM generate_series(1, 600) AS i";
 
 const DROPS: &str = "/tmp/runfold-drops";

@@ -173,7 +173,7 @@ pub fn is_provided(variable: &str) -> bool {
     let is_set = std::env::var_os(variable).is_some();
     if !is_set {
         // Written directly, since the test harness would swallow a print.
-        writeln!(std::io::stderr(), "skipped: a test that needs {variable}, which .ci/run sets").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped: a test that needs {variable}, which .ci/run sets");
     }
     is_set
 }

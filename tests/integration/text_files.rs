@@ -86,6 +86,31 @@ async fn what_a_reader_cannot_know_is_refused_with_the_option_that_settles_it() 
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_number_as_a_spreadsheet_shows_it_does_not_turn_its_column_into_text() {
+    for value in ["$1234.5", "(1234.5)", "1234.5-", "−1234.5", "12%", "１２", "1 234", "#DIV/0!"] {
+        for setup in ["", TABLE] {
+            assert_mentions(load(setup, "a.csv", CLEAN.replace("1234.5", value), &[]).await.unwrap_err(), value);
+        }
+    }
+    assert_eq!(load("", "a.csv", "zip, city\n01234, Oslo\n", &[]).await.unwrap(), ["01234 Oslo"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn text_that_could_be_misread_is_refused() {
+    for (setup, text, cause) in [
+        ("CREATE TABLE t (a TEXT, b TEXT)", "a,b\nx,y\na,b\n", "line 3: it repeats the header"),
+        ("CREATE TABLE t (at TIME)", "at\n45292\n", "'45292'"),
+        ("", "Name;Price, EUR\nx;1,5\ny;2,5\n", "--delimiter"),
+        ("", "{\"a\":1}\n{\"a\":3}\n", "--format json"),
+        ("", ",a\n0,1\n", "index=False"),
+    ] {
+        assert_mentions(load(setup, "a.csv", text, &[]).await.unwrap_err(), cause);
+    }
+    let options = [("header", "false"), ("decimal_comma", "true")];
+    assert_eq!(load("", "a.csv", "x;1,5\n", &options).await.unwrap(), ["x 1.5"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_bad_value_fails_its_file_and_is_named() {
     let many = format!("x,note\n{}", "1,\"two\nlines\"\n".repeat(60_000));
     for (column, name, text, expected) in [

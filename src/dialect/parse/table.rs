@@ -89,6 +89,13 @@ pub(super) fn take_clauses(tokens: &mut Vec<TokenWithSpan>) -> Result<TableClaus
         tokens.drain(start..=start + length);
         has_encodings = true;
     }
+    // The generic dialect takes a column with one of these names for MySQL's index.
+    for at in 1..tokens.len() {
+        let name = ["index", "key", "fulltext", "spatial"].into_iter().find(|name| is_word(tokens.get(at), name));
+        if let Some(name) = name.filter(|_| matches!(tokens[at - 1].token, Token::LParen | Token::Comma)) {
+            tokens[at].token = Token::make_word(name, Some('"'));
+        }
+    }
     tokens.extend(query);
     Ok(TableClauses {
         distributed_by: distributed_by.unwrap_or_default(),

@@ -17,7 +17,7 @@ use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, Sca
 pub use self::grid::{BucketGrid, DEFAULT_ORIGIN_DAY, NANOS_PER_DAY, floor_to};
 use self::grid::{Clock, Grid};
 use super::zone::Zone;
-use super::{cast_rounding_time, session_zone};
+use super::{cast_as_postgres, session_zone};
 use crate::arrays::{ordinals, retype};
 
 const INTERVAL: DataType = DataType::Interval(IntervalUnit::MonthDayNano);
@@ -67,7 +67,7 @@ impl TimeBucket {
             let repeated = if let Some(named) = text.and_then(Zone::spelling).and_then(|name| name.parse().ok()) {
                 zone.replace(Zone(named)).is_some()
             } else if let Some(time) = (argument.data_type() != INTERVAL)
-                .then(|| cast_rounding_time(&argument.to_array().ok()?, time_type).ok())
+                .then(|| cast_as_postgres(&argument.to_array().ok()?, time_type).ok())
                 .flatten()
             {
                 origin.replace(ordinals(&time)?[0]).is_some()

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use pgwire::api::ClientInfo;
 use pgwire::messages::response::{CommandComplete, EmptyQueryResponse, ReadyForQuery, TransactionStatus};
 use pgwire::messages::{PgWireBackendMessage as Backend, PgWireFrontendMessage as Frontend};
@@ -17,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::Server;
 use super::extended::{Portal, Prepared};
 use super::rows::Rows;
-use super::settings::Settings;
+use super::settings::{Settings, SettingsAfter};
 use super::sign_in::{OWNER, authenticate};
 use super::statement::Reply;
 use super::wire::{Failure, PROTOCOL_VIOLATION, Result, Wire};
@@ -35,7 +34,8 @@ pub struct Connection {
     pub portals: HashMap<String, Portal>,
     /// Whether the open transaction was begun here, to make one of several statements.
     pub is_implicit: bool,
-    canceller: Arc<Mutex<CancellationToken>>,
+    pub settings_after: Option<SettingsAfter>,
+    canceller: super::Canceller,
 }
 
 impl Server {
@@ -91,6 +91,7 @@ pub async fn serve(server: Arc<Server>, socket: TcpStream) {
         statements: HashMap::new(),
         portals: HashMap::new(),
         is_implicit: false,
+        settings_after: None,
         canceller: Arc::default(),
     };
     server.cancellers.lock().insert(connection.key(), Arc::clone(&connection.canceller));
@@ -183,10 +184,9 @@ impl Connection {
     /// Ends any implicit transaction, and says that the server is ready.
     async fn ready(&mut self) -> Result {
         if std::mem::take(&mut self.is_implicit)
-            && let Err(error) =
-                self.session.execute(if self.session.has_failed() { "ROLLBACK" } else { "COMMIT" }).await
+            && let Err(failure) = self.run("COMMIT", false).await
         {
-            self.fail(error.into(), "").await?;
+            self.fail(failure, "").await?;
         }
         let status = match (self.session.in_transaction(), self.session.has_failed()) {
             (false, _) => TransactionStatus::Idle,

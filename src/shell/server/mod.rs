@@ -39,6 +39,8 @@ const DRAIN: Duration = Duration::from_secs(10);
 /// A file in the database's folder. While it is locked, it says how to connect.
 const ADDRESS_FILE: &str = "SERVER";
 
+type Canceller = Arc<Mutex<CancellationToken>>;
+
 const EXAMPLES: &str =
     "The user is 'runfold'. Its password is RUNFOLD_PASSWORD, or else one that is printed at the start.
 
@@ -95,7 +97,7 @@ struct Server {
     idle_limit: Option<Duration>,
     seats: Semaphore,
     /// What cancels each connection's current statement, by its process id and secret key.
-    cancellers: Mutex<HashMap<(i32, Bytes), Arc<Mutex<CancellationToken>>>>,
+    cancellers: Mutex<HashMap<(i32, Bytes), Canceller>>,
     /// Set when idle connections are to close.
     draining: CancellationToken,
 }

@@ -96,24 +96,19 @@ impl<'a> FromSql<'a> for Value {
     }
 }
 
-/// The items of a flat array in text, such as `{1,"a,b",NULL}`.
-fn items(text: &str) -> Result<Vec<Value>> {
-    let inner = text.trim().strip_prefix('{').and_then(|text| text.strip_suffix('}')).ok_or("it is not in braces")?;
-    let (mut characters, mut items) = (inner.trim().chars().peekable(), Vec::new());
-    while characters.peek().is_some() {
-        let (mut item, mut is_in_quotes, mut was_quoted) = (String::new(), false, false);
-        while let Some(character) = characters.next().filter(|character| is_in_quotes || *character != ',') {
-            match character {
-                '\\' => item.extend(characters.next()),
-                '"' => (is_in_quotes, was_quoted) = (!is_in_quotes, true),
-                '{' if !is_in_quotes => return Err("it has more than one dimension".into()),
-                ' ' if !is_in_quotes && (was_quoted || item.is_empty()) => {}
-                _ => item.push(character),
-            }
-        }
-        items.push(if !was_quoted && item.eq_ignore_ascii_case("null") { Value::Null } else { Value::Text(item) });
+/// A decimal's digits with its point moved by its exponent, and how many follow the point.
+fn without_exponent(text: &str) -> Result<(String, usize)> {
+    let (number, power) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
+    let (sign, number) = number.split_at(usize::from(number.starts_with(['-', '+'])));
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let (digits, scale) = ([whole, fraction].concat(), fraction.len() as i64 - i64::from(power.parse::<i8>()?));
+    if digits.is_empty() || !digits.bytes().all(|digit| digit.is_ascii_digit()) || scale > 38 {
+        return Err("it is not finite, or has too many digits".into());
     }
-    Ok(items)
+    let (zeros, scale) = ("0".repeat((-scale).max(0) as usize), scale.max(0) as usize);
+    let digits = format!("{digits:0>0$}{zeros}", scale + 1);
+    let (whole, fraction) = digits.split_at(digits.len() - scale);
+    Ok((format!("{sign}{whole}{}{fraction}", if scale > 0 { "." } else { "" }), scale))
 }
 
 /// A number that is safe after a minus or before a cast.
@@ -125,7 +120,8 @@ impl Value {
     pub fn read(bytes: Option<&[u8]>, of: &Type, is_binary: bool) -> Result<Self> {
         match bytes {
             Some(text) if !is_binary && matches!(of.kind(), Kind::Array(_)) => {
-                items(std::str::from_utf8(text)?).map(Self::List)
+                let items = runfold::array_items(std::str::from_utf8(text)?)?.into_iter();
+                Ok(Self::List(items.map(|item| item.map_or(Self::Null, Self::Text)).collect()))
             }
             Some(text) if !is_binary => Ok(Self::Text(std::str::from_utf8(text)?.into())),
             bytes => Self::from_sql_nullable(of, bytes),
@@ -152,15 +148,8 @@ impl Value {
                 _ => cast("DOUBLE"),
             },
             Type::NUMERIC => {
-                let (digits, power) = text.trim().split_once(['e', 'E']).unwrap_or((text.trim(), "0"));
-                let scale = digits.split_once('.').map_or(0, |(_, fraction)| fraction.len() as i64)
-                    - i64::from(power.parse::<i16>()?);
-                let plain = if power == "0" {
-                    digits.into()
-                } else {
-                    format!("{:.*}", scale.clamp(0, 38) as usize, text.parse::<f64>()?)
-                };
-                format!("CAST({} AS NUMERIC(38, {}))", literal(&plain), scale.clamp(0, 38))
+                let (plain, scale) = without_exponent(text.trim())?;
+                format!("CAST('{plain}' AS NUMERIC(38, {scale}))")
             }
             Type::BOOL if matches!(&text[..], "t" | "true") => "TRUE".into(),
             Type::BOOL if matches!(&text[..], "f" | "false") => "FALSE".into(),
@@ -171,7 +160,7 @@ impl Value {
             Type::DATE | Type::TIME | Type::TIMESTAMP | Type::TIMESTAMPTZ => {
                 format!("{}::{}", literal(text), of.name())
             }
-            Type::INTERVAL => format!("CAST({} AS INTERVAL)", literal(&interval(text))),
+            Type::INTERVAL => cast("INTERVAL"),
             _ => literal(text),
         })
     }
@@ -187,16 +176,4 @@ impl Value {
         of.and_then(sql_type)
             .map_or(if is_null { "''".into() } else { value.into() }, |name| format!("CAST({value} AS {name})"))
     }
-}
-
-/// Spells out the `04:05:06` that ends an interval in PostgreSQL's text, which Arrow does not read.
-fn interval(text: &str) -> String {
-    let spell = |word: &str| match word.trim_start_matches(['-', '+']).split(':').collect_vec()[..] {
-        [hours, minutes, seconds] => {
-            let sign = if word.starts_with('-') { "-" } else { "" };
-            format!("{sign}{hours} hours {sign}{minutes} minutes {sign}{seconds} seconds")
-        }
-        _ => word.into(),
-    };
-    text.split_whitespace().map(spell).join(" ")
 }

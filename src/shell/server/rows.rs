@@ -30,6 +30,7 @@ pub fn is_binary(formats: &[i16], at: usize) -> bool {
 fn sent_as(data_type: &DataType) -> DataType {
     use DataType::*;
     match data_type {
+        Int8 => Int16,
         UInt64 => Int64,
         Float16 => Float32,
         Decimal32(_, scale) | Decimal64(_, scale) | Decimal128(_, scale) | Decimal256(_, scale) => {
@@ -72,11 +73,18 @@ fn as_text(column: &ArrayRef) -> Result<ArrayRef> {
     }
     let options = FormatOptions::new()
         .with_timestamp_format(Some("%Y-%m-%d %H:%M:%S%.f"))
-        .with_timestamp_tz_format(Some("%Y-%m-%d %H:%M:%S%.f%:z"))
+        .with_timestamp_tz_format(Some("%Y-%m-%d %H:%M:%S%.f%::z"))
         .with_time_format(Some("%H:%M:%S%.f"));
     let (formatter, nulls) = (ArrayFormatter::try_new(column, &options)?, column.logical_nulls());
+    // Only the local mean times of long ago have seconds in their offsets.
+    let has_offset = matches!(column.data_type(), DataType::Timestamp(_, Some(_)));
+    let shorten = |mut text: String| {
+        text.truncate(text.len() - if has_offset && text.ends_with(":00") { 3 } else { 0 });
+        text
+    };
     let text = |row| {
-        nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then(|| formatter.value(row).try_to_string()).transpose()
+        let is_valid = nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
+        is_valid.then(|| formatter.value(row).try_to_string().map(shorten)).transpose()
     };
     Ok(Arc::new((0..column.len()).map(text).collect::<std::result::Result<StringArray, _>>()?))
 }

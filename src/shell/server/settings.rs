@@ -86,7 +86,7 @@ pub fn words_of(sql: &str) -> Vec<String> {
 /// The known setting that a `SET`, `RESET` or `SHOW` names, and the words after it.
 fn named<'a>(words: &'a [&'a str]) -> Option<(&'static str, &'a [&'a str])> {
     match words {
-        ["session", rest @ ..] => named(rest),
+        ["session" | "local", rest @ ..] => named(rest),
         ["time", "zone", rest @ ..] => Some(("TimeZone", rest)),
         ["names", rest @ ..] => Some(("client_encoding", rest)),
         ["transaction", "isolation", "level", rest @ ..]
@@ -101,7 +101,15 @@ fn named<'a>(words: &'a [&'a str]) -> Option<(&'static str, &'a [&'a str])> {
 #[derive(Clone)]
 pub struct Settings {
     pub user: String,
-    values: BTreeMap<&'static str, String>,
+    values: Values,
+}
+
+type Values = BTreeMap<&'static str, String>;
+
+/// What the settings are to be when the open transaction ends.
+pub struct SettingsAfter {
+    pub commit: Values,
+    pub rollback: Values,
 }
 
 impl Settings {
@@ -149,12 +157,33 @@ impl Settings {
     }
 
     /// Carries out a `SET` or `RESET`. Returns false if it names none of these settings.
-    pub async fn change(&mut self, session: &Session, sql: &str) -> Result<bool> {
+    pub async fn change(&mut self, session: &Session, sql: &str, after: Option<&mut SettingsAfter>) -> Result<bool> {
         let words = words_of(sql);
         let words = words.iter().map(String::as_str).collect_vec();
         let Some((name, value)) = named(&words) else { return Ok(false) };
         let value = (!matches!(value, [] | ["default" | "local"])).then(|| value.join(" ").replace("- ", "-"));
-        self.set(session, name, value.as_deref()).await.map(|()| true)
+        let is_local = words[0] == "local";
+        // Outside a transaction, a local setting ends with its own statement.
+        if !is_local || after.is_some() {
+            self.set(session, name, value.as_deref()).await?;
+        }
+        if let Some(after) = after.filter(|_| !is_local) {
+            after.commit.insert(name, self.values[name].clone());
+        }
+        Ok(true)
+    }
+
+    pub fn kept(&self) -> SettingsAfter {
+        SettingsAfter { commit: self.values.clone(), rollback: self.values.clone() }
+    }
+
+    pub async fn restore(&mut self, session: &Session, values: &Values) -> Result {
+        for (name, value) in values {
+            if self.values[name] != *value {
+                self.set(session, name, Some(value)).await?;
+            }
+        }
+        Ok(())
     }
 
     /// The name and value that a `SHOW` asks for, if it is one of these settings.

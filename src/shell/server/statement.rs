@@ -26,12 +26,21 @@ pub enum Reply {
 pub fn keywords(sql: &str) -> impl Iterator<Item = String> {
     let mut rest = sql;
     std::iter::from_fn(move || {
+        let mut depth = 0;
         loop {
-            rest = rest.trim_start_matches(|character: char| character.is_whitespace() || character == '(');
-            let Some(end) = [("--", "\n"), ("/*", "*/")].iter().find(|(start, _)| rest.starts_with(start)) else {
-                break;
+            rest = match (rest.chars().next()?, depth) {
+                _ if rest.starts_with("/*") => {
+                    depth += 1;
+                    &rest[2..]
+                }
+                (_, 1..) if rest.starts_with("*/") => {
+                    depth -= 1;
+                    &rest[2..]
+                }
+                (_, 0) if rest.starts_with("--") => rest.split_once('\n')?.1,
+                (next, 0) if !next.is_whitespace() && next != '(' => break,
+                (next, _) => &rest[next.len_utf8()..],
             };
-            rest = rest.split_once(end.1)?.1;
         }
         let word;
         (word, rest) =
@@ -85,7 +94,23 @@ impl Connection {
         };
         let reply = unless_cancelled(running, self.cancelled()).await;
         self.is_implicit &= self.session.in_transaction();
+        self.end_settings(reply.is_ok() && matches!(&verb[..], "COMMIT" | "END")).await?;
         self.pass_on_notices().await.and(reply)
+    }
+
+    /// Once a transaction is over, undoes its `SET LOCAL`s and, unless it committed, its `SET`s.
+    async fn end_settings(&mut self, has_committed: bool) -> Result {
+        let Some(after) = self.settings_after.take_if(|_| !self.session.in_transaction()) else { return Ok(()) };
+        let before = self.settings.reported().collect_vec();
+        self.settings.restore(&self.session, if has_committed { &after.commit } else { &after.rollback }).await?;
+        self.report_settings(&before).await
+    }
+
+    async fn report_settings(&mut self, before: &[(String, String)]) -> Result {
+        for (name, value) in self.settings.reported().filter(|setting| !before.contains(setting)).collect_vec() {
+            self.wire.send(Backend::ParameterStatus(ParameterStatus::new(name, value))).await?;
+        }
+        Ok(())
     }
 
     pub async fn pass_on_notices(&mut self) -> Result {
@@ -103,6 +128,9 @@ impl Connection {
             "ABORT" => Box::pin(self.run("ROLLBACK", false)).await.map(Some),
             _ if self.session.has_failed() => Ok(None),
             "BEGIN" | "START" if self.session.in_transaction() => {
+                if keywords(sql).any(|word| word == "ONLY" || word == "SERIALIZABLE") {
+                    return Err(Failure::new("25001", "a transaction's mode must be given before its first statement"));
+                }
                 if !std::mem::take(&mut self.is_implicit) {
                     self.wire.notice("WARNING", "25001", "there is already a transaction in progress").await?;
                 }
@@ -117,6 +145,7 @@ impl Connection {
             "DEALLOCATE" => match words_of(sql).pop().unwrap_or_default() {
                 name if name == "all" => {
                     self.statements.clear();
+                    self.session.execute(sql).await?;
                     done("DEALLOCATE ALL")
                 }
                 name => Ok(self.statements.remove(&name).map(|_| Reply::Done(verb.into()))),
@@ -164,12 +193,16 @@ impl Connection {
                 self.statements.clear();
                 tag = "DISCARD ALL";
             }
-        } else if verb == "DISCARD" || !self.settings.change(&self.session, sql).await? {
+        } else if verb == "DISCARD" {
             return Ok(None);
+        } else {
+            let after =
+                self.session.in_transaction().then(|| self.settings_after.get_or_insert_with(|| self.settings.kept()));
+            if !self.settings.change(&self.session, sql, after).await? {
+                return Ok(None);
+            }
         }
-        for (name, value) in self.settings.reported().filter(|setting| !before.contains(setting)).collect_vec() {
-            self.wire.send(Backend::ParameterStatus(ParameterStatus::new(name, value))).await?;
-        }
+        self.report_settings(&before).await?;
         Ok(Some(Reply::Done(tag.into())))
     }
 }
