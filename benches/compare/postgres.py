@@ -34,7 +34,7 @@ CREATE TRIGGER summarize AFTER INSERT ON t REFERENCING NEW TABLE AS added EXECUT
 # pgbench pastes a variable's digits after the row's number, which gives 9,000 devices.
 CHOOSE = "\\set d random(10, 99)\n\\set x random(1, 9999)\n"
 ROWS = ", ".join(f"('2026-01-01 00:00:00', {k}:d, 'region-{k % 20}', {k}.:x, :x)" for k in range(1, 101))
-SERIES = "SELECT now(), i * 100 + :d, 'region-' || i % 20, random(), :x FROM generate_series(1, 100) AS i"
+SERIES = "SELECT now(), i * 100 + :d, 'region-' || (i % 20), random(), :x FROM generate_series(1, 100) AS i"
 READ = "SELECT * FROM summary WHERE device_id = 7:d;"
 SCRIPTS = {
     "Insert 100 rows": f"INSERT INTO t VALUES {ROWS};",

@@ -5,8 +5,8 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::parser::{CopyToSource, Statement};
 use datafusion::sql::sqlparser::ast::{
-    DataType, Expr, Function, FunctionArg, FunctionArguments, Ident, ObjectName, OrderByKind, Query, Select,
-    SelectItem, SetExpr, TableFactor, UnaryOperator, Value, Visit, VisitMut, VisitorMut, visit_expressions,
+    BinaryOperator, DataType, Expr, Function, FunctionArg, FunctionArguments, Ident, ObjectName, OrderByKind, Query,
+    Select, SelectItem, SetExpr, TableFactor, UnaryOperator, Value, Visit, VisitMut, VisitorMut, visit_expressions,
 };
 
 use super::names::{claim, postgres_name};
@@ -109,6 +109,32 @@ impl VisitorMut for Rewriter {
         }
         ControlFlow::Continue(())
     }
+
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+        loosen_concatenation(expr);
+        ControlFlow::Continue(())
+    }
+}
+
+/// The parser binds `||` as tightly as `*`. In PostgreSQL, `'a' || i % 2` does its arithmetic first.
+fn loosen_concatenation(expr: &mut Expr) {
+    use BinaryOperator::{Divide, Minus, Modulo, Multiply, Plus, StringConcat};
+    let Expr::BinaryOp { left, op: op @ (Plus | Minus | Multiply | Divide | Modulo), right } = expr else { return };
+    let arithmetic = |left: &Expr, right: &Expr| {
+        let mut inner = Expr::BinaryOp { left: left.clone().into(), op: op.clone(), right: right.clone().into() };
+        loosen_concatenation(&mut inner);
+        Box::new(inner)
+    };
+    let (left, right) = match (&**left, &**right) {
+        (Expr::BinaryOp { left: text, op: StringConcat, right: last }, right) => {
+            (text.clone(), arithmetic(last, right))
+        }
+        (left, Expr::BinaryOp { left: first, op: StringConcat, right: text }) => {
+            (arithmetic(left, first), text.clone())
+        }
+        _ => return,
+    };
+    *expr = Expr::BinaryOp { left, op: StringConcat, right };
 }
 
 /// Puts named arguments in the order of `names`. A `start` or `finish` without the other gets NULL for it.

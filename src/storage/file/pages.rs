@@ -145,13 +145,15 @@ pub fn take_deltas<T>(mut bytes: &[u8], count: usize, convert: impl Fn(i64) -> T
     while values.len() < count {
         let (least, width) = (take_zigzag(&mut bytes)?, bytes.try_get_u8().ok()?);
         unpack(&mut bytes, &mut deltas, width.into())?;
-        let (deltas, mut running, convert) = (&deltas[..DELTA_BLOCK.min(count - values.len())], value, &convert);
-        // The running value moves into the loop, where it stays in a register.
-        values.extend(deltas.iter().map(move |delta| {
-            running = running.wrapping_add(least.wrapping_add(*delta as i64));
-            convert(running)
-        }));
-        value = deltas.iter().fold(value, |sum, delta| sum.wrapping_add(least.wrapping_add(*delta as i64)));
+        let deltas = &mut deltas[..DELTA_BLOCK.min(count - values.len())];
+        // Two sums that don't wait for each other take half the time of one.
+        let (mut base, mut sum) = (value, 0i64);
+        for delta in deltas.iter_mut() {
+            (base, sum) = (base.wrapping_add(least), sum.wrapping_add(*delta as i64));
+            *delta = base.wrapping_add(sum) as u64;
+        }
+        value = base.wrapping_add(sum);
+        values.extend(deltas.iter().map(|value| convert(*value as i64)));
     }
     Some(values)
 }
