@@ -48,7 +48,16 @@ pub fn output(
     make_cooperative(Box::pin(RecordBatchStreamAdapter::new(schema, counted)))
 }
 
+/// The batch's rows, at most `rows` at a time.
+pub fn cut(batch: RecordBatch, rows: usize) -> impl Iterator<Item = RecordBatch> {
+    let total = batch.num_rows();
+    (0..total)
+        .step_by(rows)
+        .map(move |start| if total <= rows { batch.clone() } else { batch.slice(start, rows.min(total - start)) })
+}
+
 /// How many pieces and blocks a scan reads and skips, for `EXPLAIN ANALYZE`.
+#[derive(Clone)]
 pub struct PruningCounts([(&'static str, usize); 4]);
 
 impl PruningCounts {

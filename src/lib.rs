@@ -19,7 +19,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `error`, `arrays`, `memory`, `progress` | The error type, Arrow helpers, shares of the memory limit, meters |
+//! | `error`, `arrays`, `memory`, `progress`, `tasks` | The error type, Arrow helpers, shares of the memory limit, meters, a tokio helper |
 //! | `functions` | Aggregates with their stored states; `time_bucket` |
 //! | `catalog` | Definitions, as plain data |
 //! | `dialect` | SQL text to logical plans |
@@ -60,6 +60,7 @@ mod rollup;
 mod sql;
 mod storage;
 mod table;
+mod tasks;
 mod view;
 mod write;
 

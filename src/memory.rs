@@ -60,6 +60,11 @@ impl Memory {
         (self.limit / 6).min(512 * MIB)
     }
 
+    /// How many blocks a scan's thread holds. With two, it fetches one while it decodes the other.
+    pub fn blocks_per_scan(&self) -> usize {
+        if self.limit >= 1024 * MIB { 2 } else { 1 }
+    }
+
     /// For one writer's waiting rows, and again for the file it is building.
     pub fn writer_bytes(&self) -> usize {
         (self.limit / 64).min(32 * MIB)

@@ -11,7 +11,7 @@ use arrow::datatypes::*;
 use arrow::error::ArrowError;
 use half::f16;
 
-use super::retype;
+use super::{retype, vectorised};
 
 /// Whether [`ordinals`] takes this type.
 pub fn has_ordinals(data_type: &DataType) -> bool {
@@ -42,7 +42,9 @@ fn flip_negative(bits: i64) -> i64 {
 /// The ordinal of each value; arbitrary where it is NULL.
 pub fn ordinals(array: &ArrayRef) -> Result<ScalarBuffer<i64>, ArrowError> {
     fn widen<T: ArrowPrimitiveType>(array: &ArrayRef, ordinal: impl Fn(T::Native) -> i64) -> ScalarBuffer<i64> {
-        array.as_primitive::<T>().values().iter().map(|&value| ordinal(value)).collect()
+        let (values, mut ordinals): (&[_], _) = (array.as_primitive::<T>().values(), Vec::with_capacity(array.len()));
+        vectorised!(ordinals.extend(values.iter().map(|&value| ordinal(value))));
+        ordinals.into()
     }
     Ok(match array.data_type() {
         DataType::Int64 => array.as_primitive::<Int64Type>().values().clone(),
@@ -111,22 +113,4 @@ pub fn canonical_floats(array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
         }
         _ => Arc::clone(array),
     })
-}
-
-/// The least and greatest values, leaving out NaN. Either zero may stand for the other.
-pub fn float_bounds<'a>(lists: impl IntoIterator<Item = &'a [f64]>) -> Option<(f64, f64)> {
-    // Eight lanes, so that it is vectorised. A comparison with NaN is false.
-    let (mut least, mut greatest) = ([f64::INFINITY; 8], [f64::NEG_INFINITY; 8]);
-    let mut widen = |values: &[f64]| {
-        for (lane, value) in values.iter().enumerate() {
-            least[lane] = if *value < least[lane] { *value } else { least[lane] };
-            greatest[lane] = if *value > greatest[lane] { *value } else { greatest[lane] };
-        }
-    };
-    for (groups, rest) in lists.into_iter().map(<[f64]>::as_chunks::<8>) {
-        groups.iter().for_each(|group| widen(group));
-        rest.iter().for_each(|value| widen(&[*value; 8]));
-    }
-    let ends = (least.into_iter().reduce(f64::min)?, greatest.into_iter().reduce(f64::max)?);
-    (ends.0 <= ends.1).then_some(ends)
 }

@@ -67,11 +67,19 @@ pub fn batch_of(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Resu
     )
 }
 
-/// A copy that shares no buffer with a larger array, for keeping or for writing out.
+/// The same values, sharing no buffer with a larger array, for keeping or for writing out.
 pub fn compact(array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     match array.data_type() {
         DataType::Utf8View => Ok(Arc::new(array.as_string_view().gc())),
         DataType::BinaryView => Ok(Arc::new(array.as_binary_view().gc())),
+        // Its one buffer is all its own already.
+        _ if array
+            .data_type()
+            .primitive_width()
+            .is_some_and(|width| array.get_buffer_memory_size() <= width * array.len() + 64) =>
+        {
+            Ok(Arc::clone(array))
+        }
         _ => {
             let source = array.to_data();
             let mut copy = MutableArrayData::new(vec![&source], false, source.len());

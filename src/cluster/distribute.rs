@@ -39,7 +39,7 @@ use crate::write::Workers;
 
 type Plan = Arc<dyn ExecutionPlan>;
 
-/// It must be the last rule.
+/// It must come after all of DataFusion's rules.
 #[derive(Debug)]
 pub struct Distribute(pub Arc<Cluster>);
 

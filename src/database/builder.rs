@@ -19,6 +19,7 @@ use crate::memory::{self, MIN_LIMIT, Memory};
 use crate::provider::Shared;
 use crate::sql::{Planner, register_maintenance_functions};
 use crate::storage::{DiskHook, Location, Options, Storage};
+use crate::table::FilterInScan;
 use crate::view::Views;
 use crate::write::Engine;
 
@@ -184,6 +185,7 @@ impl Builder {
             }
         };
         let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
+        let planning = planning.with_physical_optimizer_rule(Arc::new(FilterInScan));
         let mut state = dialect::session_state(planning, Arc::clone(&runtime), parallelism)?;
         for aggregate in self.aggregates {
             if std::iter::once(aggregate.name())

@@ -122,8 +122,7 @@ impl Ingest {
             for later in if survey.close() { &files[1..] } else { &[] } {
                 // A bad one is reported in its turn, and so is one that needs an option.
                 let mut wider = survey.clone();
-                let _ = wider.note_file(later, &reading).await;
-                if wider.clone().finish().is_ok() {
+                if wider.note_file(later, &reading).await.is_ok() && wider.clone().finish().is_ok() {
                     survey = wider;
                 }
             }

@@ -99,11 +99,8 @@ pub fn cast_as_postgres(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, Arr
                         .and_then(|time| instant(ticks(time.timestamp(), time.timestamp_subsec_nanos())?)),
                 }
             };
-            cast(array, &DataType::Utf8View)?
-                .as_string_view()
-                .iter()
-                .map(|text| text.map(parse).transpose())
-                .collect::<Result<_, _>>()?
+            let texts = cast(array, &DataType::LargeUtf8)?;
+            texts.as_string::<i64>().iter().map(|text| text.map(parse).transpose()).collect::<Result<_, _>>()?
         }
         _ => cast(array, &DataType::Float64)?.as_primitive::<Float64Type>().try_unary(|seconds| {
             in_range(

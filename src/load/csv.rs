@@ -4,17 +4,18 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use arrow::array::{ArrayRef, RecordBatch, StringViewBuilder};
+use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field as Column, Schema, SchemaRef};
 use csv_core::{ReadFieldResult, ReaderBuilder};
 use itertools::Itertools;
-use memchr::{memchr, memchr3_iter};
+use memchr::memchr;
 
 use super::lines::{Lines, Stretch};
 use super::options::option;
 use super::sequential::Emit;
+use super::text_column::TextColumn;
 use super::{Chunk, Format, Reading, Rows, Spelling};
-use crate::arrays::batch_of;
+use crate::arrays::{batch_of, find_all};
 use crate::catalog::MAX_COLUMNS;
 use crate::error::{Error, Result, refuse};
 
@@ -43,7 +44,7 @@ impl Dialect {
 
     /// The fields of the rows that end within `text`.
     fn split(self, text: &[u8]) -> Vec<Field> {
-        let (mut fields, mut start) = (Vec::with_capacity(text.len() / 8), 0);
+        let (mut fields, mut start) = (Vec::with_capacity(text.len() / 4), 0);
         let field = |start: usize, end: usize| Field {
             start: start as u32,
             end: end as u32,
@@ -52,13 +53,18 @@ impl Dialect {
         let is_second_of_crlf = |end: usize| text[end] == b'\n' && text[..end].ends_with(b"\r");
         if !self.has_quotes(text) {
             let is_escaped = |end: usize| text[..end].iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1;
-            for end in
-                memchr3_iter(self.delimiter, b'\n', b'\r', text).filter(|end| !self.has_escapes || !is_escaped(*end))
-            {
-                if !is_second_of_crlf(end) {
-                    fields.push(field(start, end));
+            for (at, mut found) in (0..).step_by(64).zip(find_all([self.delimiter, b'\n', b'\r'], text)) {
+                while found != 0 {
+                    let end = at + found.trailing_zeros() as usize;
+                    found &= found - 1;
+                    if self.has_escapes && is_escaped(end) {
+                        continue;
+                    }
+                    if !is_second_of_crlf(end) {
+                        fields.push(field(start, end));
+                    }
+                    start = end + 1;
                 }
-                start = end + 1;
             }
             return fields;
         }
@@ -248,7 +254,7 @@ impl Layout {
             }
             header = Some(place);
         }
-        let column = |name: &String| (!name.is_empty()).then(|| Column::new(name, DataType::Utf8View, true));
+        let column = |name: &String| (!name.is_empty()).then(|| Column::new(name, DataType::LargeUtf8, true));
         Ok(Some(Self {
             dialect,
             is_named: names.iter().map(|name| !name.is_empty()).collect(),
@@ -311,7 +317,9 @@ impl Layout {
 
     fn rows(&self, stretch: Stretch, fields: &[Field]) -> Result<Rows> {
         let (text, capacity) = (stretch.text()?, fields.len() / self.is_named.len() + 1);
-        let mut columns = self.is_named.iter().map(|_| StringViewBuilder::with_capacity(capacity)).collect_vec();
+        let bytes_each = text.len() / self.is_named.len() * 3 / 2;
+        let mut columns = self.is_named.iter().map(|_| TextColumn::with_capacity(capacity, bytes_each)).collect_vec();
+        let is_verbatim = !(self.dialect.has_escapes || self.trims) && self.reading.options.nulls.is_empty();
         let mut starts = Vec::with_capacity(capacity);
         for row in fields.split_inclusive(|field| field.ends_row).filter(|row| !self.is_left_out(row, text)) {
             let mut add = || {
@@ -320,8 +328,13 @@ impl Layout {
                     refuse!("it repeats the header; load the files that were joined one by one");
                 }
                 for (at, ((field, column), is_named)) in row.iter().zip(&mut columns).zip(&self.is_named).enumerate() {
-                    match self.value(&text[field.start as usize..field.end as usize])? {
-                        Some(value) if *is_named => column.append_value(value),
+                    let (bytes, range) = (text.as_bytes(), field.start as usize..field.end as usize);
+                    if is_verbatim && *is_named && !range.is_empty() && Some(bytes[range.start]) != self.dialect.quote {
+                        column.push_from(bytes, range);
+                        continue;
+                    }
+                    match self.value(&text[range])? {
+                        Some(value) if *is_named => column.push(Some(&value)),
                         Some(value) if at == 0 && !value.trim().is_empty() => {
                             refuse!(
                                 "field 1 has a value, but no name in the header; name it, or from pandas save with index=False"
@@ -334,7 +347,7 @@ impl Layout {
                                 title_hint()
                             )
                         }
-                        _ => column.append_null(),
+                        _ => column.push(None),
                     }
                 }
                 Ok::<_, Error>(())
@@ -342,8 +355,8 @@ impl Layout {
             add().map_err(|error| error.within(stretch.place(row[0].start as usize)))?;
             starts.push(row[0].start);
         }
-        let named = columns.iter_mut().zip(&self.is_named).filter(|(_, is_named)| **is_named);
-        let columns = named.map(|(column, _)| Arc::new(column.finish()) as ArrayRef).collect();
+        let named = columns.into_iter().zip(&self.is_named).filter(|(_, is_named)| **is_named);
+        let columns = named.map(|(column, _)| column.finish()).collect::<Result<_>>()?;
         Ok(Rows {
             batch: batch_of(&self.schema, columns, starts.len())?,
             spellings: self.spellings(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, StringViewArray};
+use arrow::array::{ArrayRef, AsArray, LargeStringArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use parking_lot::Mutex;
@@ -51,7 +51,7 @@ impl Fitter {
             column_for(&input, column).is_none() && (!was_named || column_for(&table, column).is_some())
         };
         let folders: Vec<usize> = (0..self.folders.len()).filter(is_wanted).collect();
-        let added = folders.iter().map(|at| Field::new(&self.folders[*at].column, DataType::Utf8View, true));
+        let added = folders.iter().map(|at| Field::new(&self.folders[*at].column, DataType::LargeUtf8, true));
         let parse = |field: Field| {
             let is_text = !field.data_type().is_null() && stored_type(field.data_type()).is_string();
             match column_for(&table, field.name()).filter(|at| is_text && !table.field(*at).data_type().is_string()) {
@@ -98,16 +98,16 @@ impl Fitter {
     fn fit_some(&self, plan: &Plan, rows: &Rows, first: usize, length: usize) -> Result<RecordBatch> {
         let (batch, options) = (rows.batch.slice(first, length), &self.reading.options);
         let constant = |at: &usize| {
-            Arc::new(std::iter::repeat_n(self.folders[*at].value.as_deref(), length).collect::<StringViewArray>()) as _
+            Arc::new(std::iter::repeat_n(self.folders[*at].value.as_deref(), length).collect::<LargeStringArray>()) as _
         };
         let parse = |((values, position), field): ((ArrayRef, &Option<usize>), &Arc<Field>)| {
             let Some(position) = *position else { return Ok(values) };
             let parsed = || {
-                let (text, to) = (cast(&values, &DataType::Utf8View)?, field.data_type());
+                let (text, to) = (cast(&values, &DataType::LargeUtf8)?, field.data_type());
                 if self.table.columns[position].is_inferred && to.is_numeric() {
-                    values::check_still_number(text.as_string_view(), to, options)?;
+                    values::check_still_number(text.as_string(), to, options)?;
                 }
-                values::parse(text.as_string_view(), to, options)
+                values::parse(text.as_string(), to, options)
             };
             parsed().map_err(|error: Error| error.within(format!("column {}", field.name())).coded(code::INVALID_TEXT))
         };

@@ -4,13 +4,14 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayBuilder, ArrayRef, BooleanArray, BooleanBufferBuilder, StringViewBuilder};
+use arrow::array::{BooleanArray, BooleanBufferBuilder};
 use arrow::datatypes::{DataType, Field, Schema};
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::lines::{Lines, Stretch};
 use super::sequential::Emit;
+use super::text_column::TextColumn;
 use super::{Chunk, ReadOptions, Reading, Rows, Spelling};
 use crate::arrays::batch_of;
 use crate::catalog::MAX_COLUMNS;
@@ -57,7 +58,7 @@ impl<'a> Visitor<'a> for Members<'a> {
 
 struct Column {
     name: String,
-    values: StringViewBuilder,
+    values: TextColumn,
     absent: BooleanBufferBuilder,
     has_strings: bool,
 }
@@ -66,7 +67,7 @@ impl Column {
     /// Marks it absent from the rows before `row` that have not given it.
     fn pad_to(&mut self, row: usize) {
         let missing = row - self.values.len();
-        (0..missing).for_each(|_| self.values.append_null());
+        (0..missing).for_each(|_| self.values.push(None));
         self.absent.append_n(missing, true);
     }
 }
@@ -86,7 +87,7 @@ impl Columns {
             refuse!("the objects have over {MAX_COLUMNS} keys, which is the most columns that a table has");
         }
         if position == self.list.len() {
-            let (values, absent) = (StringViewBuilder::new(), BooleanBufferBuilder::new(0));
+            let (values, absent) = (TextColumn::with_capacity(0, 0), BooleanBufferBuilder::new(0));
             self.list.push(Column { name: name.to_owned(), values, absent, has_strings: false });
             self.positions.insert(name.to_owned(), position);
         }
@@ -108,14 +109,14 @@ impl Columns {
             column.pad_to(row);
             column.absent.append(false);
             match value.get() {
-                "null" => column.values.append_null(),
+                "null" => column.values.push(None),
                 string if string.starts_with('"') => {
                     let Text(text) = serde_json::from_str(string).map_err(Error::invalid)?;
                     let text = Some(text).filter(|text| !options.is_null(text));
                     column.has_strings |= text.is_some();
-                    column.values.append_option(text);
+                    column.values.push(text.as_deref());
                 }
-                other => column.values.append_value(other),
+                other => column.values.push(Some(other)),
             }
         }
         Ok(())
@@ -136,15 +137,15 @@ fn rows(stretch: Stretch, options: &ReadOptions) -> Result<Rows> {
         column.pad_to(starts.len());
         let absent = Some(BooleanArray::from(column.absent.finish())).filter(BooleanArray::has_true);
         (
-            Field::new(column.name, DataType::Utf8View, true),
-            Arc::new(column.values.finish()) as ArrayRef,
+            Field::new(column.name, DataType::LargeUtf8, true),
+            column.values.finish(),
             Spelling { has_strings: column.has_strings, absent },
         )
     };
     let (fields, arrays, spellings): (Vec<_>, Vec<_>, Vec<_>) =
         itertools::multiunzip(columns.list.into_iter().map(finish));
     Ok(Rows {
-        batch: batch_of(&Arc::new(Schema::new(fields)), arrays, starts.len())?,
+        batch: batch_of(&Arc::new(Schema::new(fields)), arrays.into_iter().collect::<Result<_>>()?, starts.len())?,
         spellings,
         place: Box::new(move |row| stretch.place(starts[row])),
     })

@@ -22,6 +22,7 @@ mod read;
 mod sequential;
 mod settle;
 mod survey;
+mod text_column;
 mod values;
 
 use std::sync::Arc;

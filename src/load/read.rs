@@ -16,6 +16,7 @@ use super::{Chunk, Chunks, Format, Reading, SourceFile, sequential};
 use crate::catalog::TableDef;
 use crate::error::{Error, Result};
 use crate::exec::{self, Batches};
+use crate::tasks::share_woken;
 
 const CONCURRENT_FOOTERS: usize = 16;
 
@@ -102,6 +103,7 @@ fn shared(jobs: Jobs, count: usize) -> Vec<Batches> {
     let jobs = Arc::new(tokio::sync::Mutex::new(jobs.fuse()));
     let next = |jobs: Arc<tokio::sync::Mutex<stream::Fuse<Jobs>>>| async {
         let job = jobs.lock().await.next().await?;
+        share_woken();
         Some((job(), jobs))
     };
     (0..count).map(|_| stream::unfold(Arc::clone(&jobs), next).boxed()).collect()

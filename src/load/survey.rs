@@ -223,7 +223,7 @@ impl Survey {
                 kind => kind,
             };
             is_open |= self
-                .note_text(field.name(), values.as_string_view().iter().flatten().map(|value| (kind(value), value)));
+                .note_text(field.name(), values.as_string::<i64>().iter().flatten().map(|value| (kind(value), value)));
         }
         Ok(is_open)
     }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, StringViewArray};
+use arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, LargeStringArray};
 use arrow::compute::cast;
 use arrow::compute::kernels::cmp::distinct;
 use arrow::datatypes::{DataType, Field, Float64Type, TimeUnit};
@@ -44,7 +44,7 @@ pub fn hint(kind: Kind, value: &str) -> Option<String> {
 }
 
 /// An error is about the first value, so it is exact only for a column of one.
-pub fn parse(values: &StringViewArray, to: &DataType, options: &ReadOptions) -> Result<ArrayRef> {
+pub fn parse(values: &LargeStringArray, to: &DataType, options: &ReadOptions) -> Result<ArrayRef> {
     let changes_meaning = match to {
         _ if to.is_numeric() => options.decimal_comma || options.thousands.is_some() || !options.nulls.is_empty(),
         _ => !options.date_formats.is_empty(),
@@ -52,7 +52,7 @@ pub fn parse(values: &StringViewArray, to: &DataType, options: &ReadOptions) -> 
     if let Some(Ok(parsed)) = (!changes_meaning).then(|| parse_plain(values, to)) {
         return Ok(parsed);
     }
-    let plain: Result<StringViewArray> =
+    let plain: Result<LargeStringArray> =
         values.iter().map(|value| value.map_or(Ok(None), |value| to_plain(value, to, options))).collect();
     plain.and_then(|plain| parse_plain(&plain, to)).map_err(|error| {
         let value = values.iter().flatten().next().unwrap_or_default();
@@ -109,7 +109,7 @@ fn to_plain<'a>(value: &'a str, to: &DataType, options: &ReadOptions) -> Result<
     }))
 }
 
-fn parse_plain(values: &StringViewArray, to: &DataType) -> Result<ArrayRef> {
+fn parse_plain(values: &LargeStringArray, to: &DataType) -> Result<ArrayRef> {
     let text: ArrayRef = Arc::new(values.clone());
     match to {
         DataType::Decimal128(precision, scale @ 0..) => {
@@ -165,7 +165,7 @@ fn scaled(text: &str, scale: usize) -> Option<i128> {
 
 /// Lists, structs and maps are JSON, and a flat list may be in PostgreSQL's braces.
 /// Their leaves pass through text, since Arrow's reader would cut 1.5 to 1.
-fn parse_nested(values: &StringViewArray, to: &DataType) -> Result<ArrayRef> {
+fn parse_nested(values: &LargeStringArray, to: &DataType) -> Result<ArrayRef> {
     let as_text = Field::new("value", map_leaf_types(to, &|_| DataType::Utf8), true);
     let mut decoder = ReaderBuilder::new_with_field(as_text)
         .with_coerce_primitive(true)
@@ -193,7 +193,7 @@ fn parse_nested(values: &StringViewArray, to: &DataType) -> Result<ArrayRef> {
 }
 
 /// Refuses a value that would have given an inferred column another type, such as a code with leading zeros.
-pub fn check_still_number(values: &StringViewArray, to: &DataType, options: &ReadOptions) -> Result<()> {
+pub fn check_still_number(values: &LargeStringArray, to: &DataType, options: &ReadOptions) -> Result<()> {
     let may_differ = |value: &&str| {
         value.len() > 15
             || value.contains(['e', 'E'])

@@ -1,6 +1,7 @@
 //! The `runfold` command. It uses the library's public API only.
 
 mod arguments;
+mod calendar;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod commands;

@@ -14,6 +14,7 @@ use runfold::datafusion::physical_plan::SendableRecordBatchStream;
 use runfold::datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 
 use crate::Result;
+use crate::calendar::check_times;
 use crate::non_finite::NonFinite;
 use crate::table::{Room, Table};
 
@@ -122,6 +123,7 @@ async fn json<F: JsonFormat>(mut batches: SendableRecordBatchStream, out: &mut i
         0,
     );
     while let Some(batch) = next(&mut batches).await? {
+        batch.columns().iter().try_for_each(check_times)?;
         writer.write(&batch)?;
         rows += batch.num_rows() as u64;
         out.write_all(&std::mem::take(writer.get_mut()))?;

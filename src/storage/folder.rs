@@ -8,6 +8,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -151,21 +152,6 @@ impl Folder {
         self.call(DiskCall::Sync, &file.path, || file.file.sync_data())
     }
 
-    /// Writes a whole file, which appears complete or not at all. Durable on return.
-    pub fn put(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        let (path, draft_name) = (self.root.join(name), format!("{name}{UNFINISHED}"));
-        let written = self.create(self.root.join(&draft_name)).and_then(|draft| {
-            self.write(&draft, 0, bytes)?;
-            self.truncate(&draft, bytes.len() as u64)?;
-            self.call(DiskCall::Rename, &path, || fs::rename(&draft.path, &path))
-        });
-        if written.is_err() {
-            // Gives back the space on a full disk. If this fails too, the next open sweeps the draft.
-            let _ = self.remove(&draft_name);
-        }
-        written.and_then(|()| self.sync_parent(&path))
-    }
-
     pub fn remove(&self, name: &str) -> Result<()> {
         let path = self.root.join(name);
         self.call(DiskCall::Remove, &path, || absent_as_none(fs::remove_file(&path)).map(drop))
@@ -225,6 +211,48 @@ impl Folder {
             Ok(()) => action().map(|()| true),
             Err(TryLockError::WouldBlock) => Ok(false),
             Err(TryLockError::Error(error)) => Err(failure(&path, error)),
+        }
+    }
+}
+
+/// A file being written, which appears complete or not at all.
+pub struct Draft {
+    folder: Arc<Folder>,
+    name: String,
+    file: OpenFile,
+    length: AtomicU64,
+    is_renamed: AtomicBool,
+}
+
+impl Draft {
+    pub fn new(folder: Arc<Folder>, name: &str) -> Result<Self> {
+        let file = folder.create(folder.root.join(format!("{name}{UNFINISHED}")))?;
+        Ok(Self { folder, name: name.to_owned(), file, length: 0.into(), is_renamed: false.into() })
+    }
+
+    pub fn append(&self, bytes: &[u8]) -> Result<()> {
+        self.folder.write(&self.file, self.length.fetch_add(bytes.len() as u64, Ordering::Relaxed), bytes)
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.folder.sync(&self.file)
+    }
+
+    /// Durable on return.
+    pub fn publish(&self) -> Result<()> {
+        let (folder, path) = (&self.folder, self.folder.root.join(&self.name));
+        folder.truncate(&self.file, self.length.load(Ordering::Relaxed))?;
+        folder.call(DiskCall::Rename, &path, || fs::rename(&self.file.path, &path))?;
+        self.is_renamed.store(true, Ordering::Relaxed);
+        folder.sync_parent(&path)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !*self.is_renamed.get_mut() {
+            // Gives back the space on a full disk. If this fails too, the next open sweeps the draft.
+            let _ = self.folder.remove(&format!("{}{UNFINISHED}", self.name));
         }
     }
 }

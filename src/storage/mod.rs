@@ -30,7 +30,10 @@ use tokio::sync::{broadcast, watch};
 pub use self::action::{Action, Append, Edit, PerView};
 pub use self::commit::{Commit, Tail};
 pub use self::detached::put_actions;
-pub use self::file::{Block, Files, PieceWriter, ValueRanges, check_storable, prune, prune_to_ranges, read_row_group};
+pub use self::file::{
+    Block, Files, LazyBatch, LazyBatches, PieceWriter, ValueRanges, check_storable, prune, prune_to_ranges,
+    read_row_group,
+};
 pub use self::folder::{DiskCall, DiskHook};
 pub use self::location::Location;
 pub use self::open::Options;

@@ -10,10 +10,12 @@ use object_store::local::LocalFileSystem;
 use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{GetOptions, GetRange, ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{GetOptions, GetRange, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 use url::Url;
 
-use super::folder::{DiskHook, Folder};
+use super::folder::{DiskHook, Draft, Folder};
 use super::layout;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -28,6 +30,12 @@ enum Medium {
     Memory,
     Folder(Arc<Folder>),
     Remote,
+}
+
+/// Some of a file's bytes. The last come with what must be held until the file exists.
+pub(super) enum Portion<Guard> {
+    More(Bytes),
+    Last(Bytes, Guard),
 }
 
 /// The store behind a URL, and the path within it. Credentials come from the environment.
@@ -113,14 +121,53 @@ impl Store {
         work: impl FnOnce(&Folder) -> Result<T> + Send + 'static,
     ) -> Result<Option<T>> {
         let Some(folder) = self.local().cloned() else { return Ok(None) };
-        tokio::task::spawn_blocking(move || work(&folder).map(Some)).await?
+        spawn_blocking(move || work(&folder).map(Some)).await?
     }
 
     /// Writes or replaces a whole file. Durable on return.
     pub(super) async fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
-        let (local_name, local_bytes) = (name.to_owned(), bytes.clone());
-        if self.in_folder(move |folder| folder.put(&local_name, &local_bytes)).await?.is_none() {
-            self.objects.put(&name.into(), bytes.into()).await?;
+        let (sender, portions) = mpsc::unbounded_channel();
+        let _ = sender.send(Portion::Last(bytes, ()));
+        self.put_portions(name, portions).await
+    }
+
+    /// Writes or replaces a file, durable on return. Nothing changes if the last portion never comes.
+    pub(super) async fn put_portions<Guard>(
+        &self,
+        name: &str,
+        mut portions: mpsc::UnboundedReceiver<Portion<Guard>>,
+    ) -> Result<()> {
+        let (mut unwritten, mut draft, mut syncing) = (Vec::new(), None, None::<tokio::task::JoinHandle<_>>);
+        while let Some(portion) = portions.recv().await {
+            let (bytes, guard) = match portion {
+                Portion::More(bytes) => (bytes, None),
+                Portion::Last(bytes, guard) => (bytes, Some(guard)),
+            };
+            unwritten.push(bytes);
+            let Some(folder) = self.local().cloned() else {
+                if guard.is_some() {
+                    self.objects.put(&name.into(), PutPayload::from_iter(unwritten)).await?;
+                    return Ok(());
+                }
+                continue;
+            };
+            if guard.is_none() && !portions.is_empty() {
+                continue;
+            }
+            let (name, bytes, begun) = (name.to_owned(), std::mem::take(&mut unwritten), draft.take());
+            let write = move || {
+                let draft = begun.map_or_else(|| Draft::new(folder, &name).map(Arc::new), Ok)?;
+                bytes.iter().try_for_each(|bytes| draft.append(bytes)).map(|()| draft)
+            };
+            let written = Arc::clone(draft.insert(spawn_blocking(write).await??));
+            if let Some(sync) = syncing.take_if(|sync| guard.is_some() || sync.is_finished()) {
+                sync.await??;
+            }
+            if guard.is_some() {
+                return spawn_blocking(move || written.publish()).await?;
+            }
+            // The disk works while the rest is encoded, which leaves little for the last sync.
+            syncing.get_or_insert_with(|| spawn_blocking(move || written.sync()));
         }
         Ok(())
     }

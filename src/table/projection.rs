@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, UInt32Array, new_null_array};
-use arrow::compute::take;
-use arrow::datatypes::{FieldRef, Schema, SchemaRef};
+use arrow::compute::{FilterPredicate, take};
+use arrow::datatypes::{Schema, SchemaRef};
 use itertools::Itertools;
 
 use crate::arrays::{batch_of, nullable, retype};
 use crate::catalog::{ColumnId, ROW_ID, TableDef, position_by_id};
 use crate::error::Result;
+use crate::storage::LazyBatch;
 
 #[derive(Clone)]
 pub struct Projection {
@@ -58,17 +59,32 @@ impl Projection {
         self.columns().chain(also).filter_map(|column| position_by_id(part, column)).sorted_unstable().dedup().collect()
     }
 
+    /// Where a part has the column that is at `at` here.
+    pub(super) fn position_in(&self, part: &Schema, at: usize) -> Option<usize> {
+        position_by_id(part, self.columns[at].0)
+    }
+
+    /// The column at `at`, from its values in a part, if that has it.
+    fn complete(&self, at: usize, stored: Option<&ArrayRef>, rows: usize) -> Result<ArrayRef> {
+        let data_type = self.schema.field(at).data_type();
+        Ok(match (stored, &self.columns[at].1) {
+            (Some(values), _) => retype(values, data_type)?,
+            (None, Some(value)) => take(&retype(value, data_type)?, &UInt32Array::from_value(0, rows), None)?,
+            (None, None) => new_null_array(data_type, rows),
+        })
+    }
+
+    /// The column at `at`, for all rows or those that are `kept`.
+    pub(super) fn column(&self, at: usize, stored: &mut LazyBatch, kept: Option<&FilterPredicate>) -> Result<ArrayRef> {
+        let values = self.position_in(&stored.schema, at).map(|position| stored.column(position)?.expand(kept));
+        self.complete(at, values.transpose()?.as_ref(), kept.map_or(stored.rows, FilterPredicate::count))
+    }
+
     /// `stored` has some or all of a part's columns, among them all that are wanted and that the part has.
     pub fn apply(&self, stored: &RecordBatch) -> Result<RecordBatch> {
         let rows = stored.num_rows();
-        let column = |((id, initial), field): (&(ColumnId, Option<ArrayRef>), &FieldRef)| match (
-            position_by_id(stored.schema_ref(), *id),
-            initial,
-        ) {
-            (Some(position), _) => retype(stored.column(position), field.data_type()),
-            (None, Some(value)) => take(&retype(value, field.data_type())?, &UInt32Array::from_value(0, rows), None),
-            (None, None) => Ok(new_null_array(field.data_type(), rows)),
-        };
-        Ok(batch_of(&self.schema, self.columns.iter().zip(self.schema.fields()).map(column).try_collect()?, rows)?)
+        let column =
+            |at| self.complete(at, self.position_in(stored.schema_ref(), at).map(|it| stored.column(it)), rows);
+        Ok(batch_of(&self.schema, (0..self.columns.len()).map(column).try_collect()?, rows)?)
     }
 }

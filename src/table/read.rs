@@ -3,22 +3,25 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
-use arrow::compute::filter_record_batch;
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::FilterBuilder;
+use arrow::datatypes::UInt64Type;
 use datafusion::common::pruning::PruningStatistics;
+use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::physical_optimizer::pruning::PruningPredicate;
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt, future};
 
 use super::Projection;
 use super::partitions::keep_partitions;
-use crate::arrays::retype;
+use crate::arrays::{batch_of, retype};
 use crate::catalog::{ROW_ID, TableDef};
 use crate::error::{Error, Result};
 use crate::exec;
 use crate::storage::{
-    Block, Body, DeadRows, Piece, Pieces, Place, RowSet, ValueRanges, prune, prune_to_ranges, row_ids,
+    Block, Body, DeadRows, LazyBatch, LazyBatches, Piece, Pieces, Place, RowSet, ValueRanges, prune, prune_to_ranges,
 };
 
 /// With fewer rows than this each, more threads cost more than they save.
@@ -88,11 +91,62 @@ pub fn split_parts(parts: &[Arc<Piece>], count: usize) -> Vec<Pieces> {
     exec::shares(units.into_iter().map(|unit| (Arc::clone(&unit), unit.rows)).collect(), count.min(worthwhile as usize))
 }
 
-fn without(dead: Option<&RowSet>, batch: RecordBatch) -> Result<RecordBatch> {
-    match dead.map(|dead| dead.contains_each(row_ids(&batch))).filter(|is_dead| is_dead.count_set_bits() > 0) {
-        Some(is_dead) => Ok(filter_record_batch(&batch, &(!&is_dead).into())?),
-        None => Ok(batch),
+/// Rows of a part, still as they are stored.
+pub(super) struct Stored {
+    place: Place,
+    pub rows: LazyBatch,
+    /// `None` if all are.
+    pub live: Option<BooleanBuffer>,
+}
+
+impl Stored {
+    /// With `dead`, the last column has the rows' ids.
+    fn new(place: Place, mut rows: LazyBatch, dead: Option<&RowSet>) -> Result<Self> {
+        let Some(dead) = dead else { return Ok(Self { place, rows, live: None }) };
+        let ids = rows.column(rows.schema.fields().len() - 1)?.expand(None)?;
+        let is_dead = dead.contains_each(ids.as_primitive::<UInt64Type>().values());
+        Ok(Self { place, rows, live: (is_dead.count_set_bits() > 0).then(|| !&is_dead) })
     }
+
+    fn live_rows(mut self, projection: &Projection) -> Result<RecordBatch> {
+        let live = self.live.map(|live| FilterBuilder::new(&live.into()).optimize().build());
+        let columns =
+            (0..projection.schema.fields().len()).map(|at| projection.column(at, &mut self.rows, live.as_ref()));
+        let columns = columns.collect::<Result<_>>()?;
+        Ok(batch_of(&projection.schema, columns, live.map_or(self.rows.rows, |live| live.count()))?)
+    }
+}
+
+/// The rows of `parts`, with at least the columns that `projection` needs.
+pub(super) fn read_stored(
+    parts: Pieces,
+    dead: &DeadRows,
+    projection: &Projection,
+    batch_rows: usize,
+) -> BoxStream<'static, Result<Stored>> {
+    let (dead, projection) = (dead.clone(), projection.clone());
+    let blocks_held =
+        parts.iter().find_map(|part| part.blocks().first()).map_or(1, |block| block.memory().blocks_per_scan());
+    let of_part = move |part: Arc<Piece>| {
+        let (projection, place, dead) = (projection.clone(), part.place, dead.near(&part).cloned());
+        let stored = move |batches: LazyBatches, dead: Option<RowSet>| {
+            stream::iter(batches.map(move |rows| Stored::new(place, rows?, dead.as_ref())))
+        };
+        if let Some(batch) = part.batch() {
+            return stream::iter([future::ok(stored(Box::new([Ok(batch.clone().into())].into_iter()), dead)).boxed()])
+                .left_stream();
+        }
+        let of_block = move |block: Block| {
+            let (projection, dead) = (projection.clone(), dead.clone());
+            let fetch = SpawnedTask::spawn(async move {
+                let columns = projection.positions_in(block.schema().await?, dead.as_ref().map(|_| ROW_ID));
+                Ok::<_, Error>(stored(block.scan(&columns, batch_rows).await?, dead))
+            });
+            async { fetch.join().await? }.boxed()
+        };
+        stream::iter(part.blocks().to_vec()).map(of_block).right_stream()
+    };
+    stream::iter(parts).flat_map(of_part).buffered(blocks_held).try_flatten().boxed()
 }
 
 /// The rows of `parts` that are not `dead`, each batch with its place.
@@ -102,28 +156,10 @@ pub fn read_parts(
     projection: Projection,
     batch_rows: usize,
 ) -> BoxStream<'static, Result<(Place, RecordBatch)>> {
-    let dead = dead.clone();
-    let of_part = move |part: Arc<Piece>| {
-        let (projection, place, dead) = (projection.clone(), part.place, dead.near(&part).cloned());
-        let batches = match part.batch() {
-            Some(batch) => {
-                stream::iter([without(dead.as_ref(), batch.clone()).and_then(|batch| projection.apply(&batch))]).boxed()
-            }
-            None => {
-                let of_block = move |block: Block| {
-                    let (projection, dead) = (projection.clone(), dead.clone());
-                    async move {
-                        let columns = projection.positions_in(block.schema().await?, dead.as_ref().map(|_| ROW_ID));
-                        let batches = block.scan(&columns, batch_rows).await?;
-                        Ok::<_, Error>(stream::iter(
-                            batches.map(move |batch| projection.apply(&without(dead.as_ref(), batch?)?)),
-                        ))
-                    }
-                };
-                stream::iter(part.blocks().to_vec()).then(of_block).try_flatten().boxed()
-            }
-        };
-        batches.try_filter_map(move |batch| std::future::ready(Ok((batch.num_rows() > 0).then_some((place, batch)))))
+    let stored = read_stored(parts, dead, &projection, batch_rows);
+    let decode = move |stored: Result<Stored>| {
+        let (place, batch) = stored.and_then(|stored| Ok((stored.place, stored.live_rows(&projection)?)))?;
+        Ok::<_, Error>(stream::iter(exec::cut(batch, batch_rows).map(move |batch| Ok((place, batch)))))
     };
-    stream::iter(parts).flat_map(of_part).boxed()
+    stored.map(decode).try_flatten().boxed()
 }

@@ -37,14 +37,15 @@ pub fn column_estimates(
         .with_distinct_count(Precision::Inexact((column.distinct as usize).min(rows).max(1)))
 }
 
+#[derive(Clone)]
 pub struct PartScanExec {
     pub table: Arc<TableDef>,
     pub projection: Projection,
-    dead: DeadRows,
+    pub(super) dead: DeadRows,
     analyzed: Option<Arc<catalog::Statistics>>,
     pub shares: Vec<Pieces>,
     rows: Precision<usize>,
-    counts: PruningCounts,
+    pub(super) counts: PruningCounts,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
     /// Other scans of the statement find its snapshot through this.

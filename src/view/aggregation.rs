@@ -9,7 +9,7 @@ use arrow::datatypes::Schema;
 use super::feed::{condition, evaluate};
 use super::groups::Groups;
 use super::{Feed, keys};
-use crate::arrays::{batch_of, canonical_floats};
+use crate::arrays::{batch_of, canonical_floats, sorted};
 use crate::error::Result;
 use crate::functions::aggregate::{Aggregator, Rows};
 
@@ -101,7 +101,7 @@ impl Aggregation {
         if self.group_count > 1 {
             let encoded = keys::converter(feed.layout.keys())?.convert_columns(&columns)?;
             order.extend(
-                keys::sorted(&encoded.iter().map(|key| key.data()).collect::<Vec<_>>()).map(|(group, _)| group as u64),
+                sorted(&encoded.iter().map(|key| key.data()).collect::<Vec<_>>()).map(|(group, _)| group as u64),
             );
         }
         for mut aggregator in self.aggregators {

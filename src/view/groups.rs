@@ -12,13 +12,15 @@ use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use hashbrown::HashMap;
 
-use crate::arrays::{has_ordinals, ordinals};
+use crate::arrays::{Numbering, has_ordinals, ordinals, vectorised};
 use crate::error::Result;
 
 /// A smaller batch does not pay for a memo.
-const MIN_ROWS: usize = 1024;
+const MIN_ROWS: usize = 512;
 /// The memo has at most this many slots for each group, and for each row of the batch.
 const SPARSENESS: usize = 8;
+/// It may always have this many, which lets a segment code its few, scattered values by distance.
+const FREE_SLOTS: usize = 1 << 16;
 /// Beyond this many, looking a value's code up is as slow as looking its group up.
 const MAX_HASHED_VALUES: usize = 1 << 15;
 const UNKNOWN: u32 = u32::MAX;
@@ -68,7 +70,7 @@ impl Groups {
         let (rows, groups) = (keys[0].len(), self.count());
         if rows >= MIN_ROWS && groups >= self.retry_at {
             let memo = self.memo.get_or_insert_with(|| Memo::new(keys.len()));
-            let limit = (SPARSENESS * (groups + rows)).clamp(memo.groups.len(), UNKNOWN as usize / 4);
+            let limit = (SPARSENESS * (groups + rows)).max(FREE_SLOTS).clamp(memo.groups.len(), UNKNOWN as usize / 4);
             if let Some(slots) = memo.slots_of(keys, limit)? {
                 self.of_rows.clear();
                 self.of_rows.extend(slots.iter().map(|slot| memo.groups[*slot as usize] as usize));
@@ -113,7 +115,8 @@ impl Memo {
             let codes = coder.codes(key, limit)?;
             let size = coder.range.size;
             count = count.saturating_mul(size);
-            if count > limit || coder.hashed() > MAX_HASHED_VALUES {
+            // Alone, a long value is as slow to code as to group.
+            if count > limit || coder.hashed() > MAX_HASHED_VALUES || (keys.len() == 1 && coder.long.len() > MIN_ROWS) {
                 return Ok(None);
             }
             if slots.is_empty() {
@@ -149,8 +152,8 @@ struct Coder {
     range: CodeRange,
     /// Of the values so far, while they are coded by distance.
     ends: Option<(i64, i64)>,
-    short: HashMap<u128, u32>,
-    long: HashMap<Box<str>, u32>,
+    short: Numbering<u128>,
+    long: HashMap<String, u32>,
     long_bytes: usize,
 }
 
@@ -160,7 +163,7 @@ impl Coder {
     }
 
     fn size(&self) -> usize {
-        self.short.allocation_size() + self.long.allocation_size() + self.long_bytes
+        self.short.size() + self.long.allocation_size() + self.long_bytes
     }
 
     fn codes(&mut self, column: &ArrayRef, limit: usize) -> Result<Vec<u32>> {
@@ -197,7 +200,11 @@ impl Coder {
         if let CodeRange { base: Some(base), size } = self.range {
             // A distance outside 1..size makes one of these negative, and this needs no comparisons.
             let outside = |distance: i64| distance.wrapping_sub(1) | (size as i64 - 1).wrapping_sub(distance);
-            if values.iter().fold(0, |any, value| any | outside(value.wrapping_sub(base))) >= 0 {
+            let mut any = 0;
+            vectorised!(for value in values {
+                any |= outside(value.wrapping_sub(base));
+            });
+            if any >= 0 {
                 return Some(base);
             }
         }
@@ -214,32 +221,28 @@ impl Coder {
     /// Rows with equal `bits` have equal values. For some, `long` gives the value, which is then what identifies it.
     fn looked_up<'a>(
         &mut self,
-        bits: impl Iterator<Item = u128>,
+        bits: impl ExactSizeIterator<Item = u128>,
         long: impl Fn(usize, u128) -> Option<&'a str>,
     ) -> Vec<u32> {
-        let mut previous = None;
-        let code = |(row, bits): (usize, u128)| {
-            let code = match (previous, long(row, bits)) {
-                (Some((same, code)), None) if same == bits => return code,
-                (_, None) => self.short.get(&bits).copied().unwrap_or_else(|| self.add(bits, None)),
-                (_, Some(text)) => return self.long.get(text).copied().unwrap_or_else(|| self.add(bits, Some(text))),
-            };
-            previous = Some((bits, code));
-            code
+        let (mut codes, mut count) = (vec![0; bits.len()], self.hashed() as u32);
+        let mut next = || {
+            count += 1;
+            count
         };
-        let codes = bits.enumerate().map(code).collect();
+        let mut previous = None;
+        for (row, (code, bits)) in codes.iter_mut().zip(bits).enumerate() {
+            *code = match long(row, bits) {
+                None => match previous {
+                    Some((same, code)) if same == bits => code,
+                    _ => previous.insert((bits, self.short.number(bits, &mut next))).1,
+                },
+                Some(text) => *self.long.entry_ref(text).or_insert_with(|| {
+                    self.long_bytes += text.len();
+                    next()
+                }),
+            };
+        }
         self.range = CodeRange { base: None, size: (self.hashed() + 1).next_power_of_two() };
         codes
-    }
-
-    #[cold]
-    fn add(&mut self, bits: u128, long: Option<&str>) -> u32 {
-        let code = self.hashed() as u32 + 1;
-        self.long_bytes += long.map_or(0, str::len);
-        match long {
-            Some(text) => self.long.insert(text.into(), code),
-            None => self.short.insert(bits, code),
-        };
-        code
     }
 }

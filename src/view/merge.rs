@@ -19,7 +19,7 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use futures::{StreamExt, TryStreamExt};
 
 use super::keys;
-use crate::arrays::batch_bytes;
+use crate::arrays::{batch_bytes, sorted};
 use crate::error::Result;
 use crate::exec::Batches;
 use crate::functions::aggregate::{Factory, Rows};
@@ -229,7 +229,7 @@ impl Merger {
         taken.iter().enumerate().for_each(|(input, (_, rows))| origins.extend(rows.clone().map(|row| (input, row))));
         let encoded: Vec<&[u8]> = origins.iter().map(|&(input, row)| taken[input].0.key(row)).collect();
         let (mut groups, mut firsts) = (vec![0; origins.len()], Vec::new());
-        for (at, starts_group) in keys::sorted(&encoded) {
+        for (at, starts_group) in sorted(&encoded) {
             if starts_group {
                 firsts.push(origins[at]);
             }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, UInt64Array};
 use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef;
+use datafusion::common::runtime::SpawnedTask;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
@@ -15,14 +16,17 @@ use super::Engine;
 use crate::arrays::{batch_bytes, compact_batch};
 use crate::catalog::{Id, TableDef};
 use crate::error::Result;
-use crate::exec::{BATCH_ROWS, Batches, all_of};
+use crate::exec::{BATCH_ROWS, Batches, all_of, cut};
 use crate::storage::{Action, Append, PerView, Piece, PieceWriter, Place, Role, Snapshot};
 use crate::table::{Admission, split_by_partition, split_by_segment};
+use crate::tasks::share_woken;
 use crate::view::{CompiledView, Intake, LOG_RUN_BYTES, RunBuilder};
 
 /// An insert of up to this much goes in the log instead of in files.
 const LOG_ROW_BYTES: usize = 1 << 20;
 const CHANNEL_BATCHES: usize = 8;
+/// A small insert gets through about this many views in the time that it takes to wake another thread.
+const VIEWS_WHILE_WAKING: usize = 2;
 
 pub(super) type Builders = Vec<(Id, RunBuilder)>;
 
@@ -133,15 +137,33 @@ impl Job {
         if batches.is_empty() {
             return Ok(Vec::new());
         }
-        let (table, mut parts) = (&self.stager.table, Vec::new());
+        let (table, mut parts, mut segments) = (&self.stager.table, Vec::new(), Vec::new());
         for (segment, rows) in split_by_segment(table, concat_batches(&table.schema, batches)?)? {
             let rows = self.stager.numbered(&rows)?;
-            push(&mut self.builders, segment, &rows).await?;
+            segments.push((segment, rows.clone()));
             for (place, rows) in self.stager.placed(segment, rows)? {
                 parts.push(Piece::in_memory(place, Role::PART, compact_batch(&rows)?));
             }
         }
-        let mut staged = finish(self.builders, LOG_ROW_BYTES).await?;
+        let aggregate = |mut builders: Builders| {
+            let segments = segments.clone();
+            async move {
+                for (segment, rows) in &segments {
+                    push(&mut builders, *segment, rows).await?;
+                }
+                finish(builders, LOG_ROW_BYTES).await
+            }
+        };
+        let shared = if self.view_workers > 1 { self.builders.len().saturating_sub(VIEWS_WHILE_WAKING) / 2 } else { 0 };
+        let helper = (shared > 0).then(|| {
+            let helper = SpawnedTask::spawn(aggregate(self.builders.split_off(self.builders.len() - shared)));
+            share_woken();
+            helper
+        });
+        let mut staged = aggregate(self.builders).await?;
+        if let Some(helper) = helper {
+            staged.extend(helper.join().await??);
+        }
         staged.push((table.id, parts));
         Ok(staged)
     }
@@ -152,7 +174,7 @@ impl Job {
         let (placer, mut senders) = (Arc::clone(&stager), vec![sender]);
         let write_parts = async move {
             let mut parts = PieceWriter::new(placer.engine.storage.files(), Role::PART, &placer.part_schema);
-            while let Some((segment, rows)) = receiver.recv().await {
+            while let Some((segment, rows)) = receive(&mut receiver).await {
                 for (place, rows) in placer.placed(segment, rows)? {
                     parts.write(place, &rows).await?;
                 }
@@ -166,7 +188,7 @@ impl Job {
             let (sender, mut receiver) = mpsc::channel(CHANNEL_BATCHES);
             senders.push(sender);
             workers.push(Box::pin(async move {
-                while let Some((segment, rows)) = receiver.recv().await {
+                while let Some((segment, rows)) = receive(&mut receiver).await {
                     push(&mut own, segment, &rows).await?;
                 }
                 finish(own, log_bytes).await
@@ -175,10 +197,8 @@ impl Job {
         workers.push(Box::pin(async move {
             while let Some(batch) = input.try_next().await? {
                 // Cut, so that budgets are checked often and workers overlap.
-                for start in (0..batch.num_rows()).step_by(BATCH_ROWS) {
-                    for (segment, rows) in
-                        split_by_segment(&stager.table, batch.slice(start, BATCH_ROWS.min(batch.num_rows() - start)))?
-                    {
+                for batch in cut(batch, BATCH_ROWS) {
+                    for (segment, rows) in split_by_segment(&stager.table, batch)? {
                         let rows = (segment, stager.numbered(&rows)?);
                         for sender in &senders {
                             if sender.send(rows.clone()).await.is_err() {
@@ -186,6 +206,7 @@ impl Job {
                                 return Ok(Vec::new());
                             }
                         }
+                        share_woken();
                     }
                 }
             }
@@ -193,6 +214,10 @@ impl Job {
         }));
         Ok(all_of(workers).await?.concat())
     }
+}
+
+async fn receive<T>(receiver: &mut mpsc::Receiver<T>) -> Option<T> {
+    receiver.recv().await.inspect(|_| share_woken())
 }
 
 pub(super) async fn push(builders: &mut Builders, segment: u16, rows: &RecordBatch) -> Result<()> {

@@ -142,3 +142,13 @@ fn a_later_file_that_needs_an_option_is_the_one_that_is_refused() {
     stdout(ingest(&db, &drops).args(["--null", "NA"]));
     assert_eq!(read_csv(&db, "SELECT count(*), sum(b) FROM t"), "2,2");
 }
+
+#[test]
+fn a_later_file_that_fails_has_no_say_in_the_types() {
+    let (folder, _, drops) = set_up();
+    let db = folder.path().join("new");
+    std::fs::write(drops.join("1.csv"), rows(1, 2)).unwrap();
+    std::fs::write(drops.join("2.csv"), format!("file,x\n2,junk\n{}2,3,4\n", "2,1\n".repeat(300_000))).unwrap();
+    assert_mentions(failure(&mut ingest(&db, &drops)), "2.csv");
+    assert_eq!(read_csv(&db, "SELECT arrow_typeof(x), count(*) FROM t GROUP BY 1"), "Int64,2");
+}

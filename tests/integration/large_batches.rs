@@ -15,6 +15,9 @@ use runfold::datafusion::prelude::SessionContext;
 use crate::support::{assert_mentions, assert_sound, batches, error, joined, number, rounds, run};
 
 const COLUMNS: [&str; 7] = ["i", "l", "u", "ts", "d", "s", "x"];
+const TABLE: &str = "CREATE TABLE t (i INT, l BIGINT, u BIGINT UNSIGNED, ts TIMESTAMP, d DECIMAL(18, 2), s TEXT, x DOUBLE, id BIGINT NOT NULL)";
+/// No repartitioning then comes between a small scan and its filter.
+const ONE_PARTITION: &str = "SET datafusion.execution.target_partitions = 1";
 
 /// Values of one of the shapes that the encodings and the grouping tell apart.
 fn numbers(rng: &mut StdRng, rows: usize) -> Vec<Option<i64>> {
@@ -71,7 +74,7 @@ async fn rows_bounds_and_groups_are_those_of_the_input() {
         stock
             .register_table("t", Arc::new(MemTable::try_new(input[0].schema(), vec![input.clone()]).unwrap()))
             .unwrap();
-        run(&db, "CREATE TABLE t (i INT, l BIGINT, u BIGINT UNSIGNED, ts TIMESTAMP, d DECIMAL(18, 2), s TEXT, x DOUBLE, id BIGINT NOT NULL)").await;
+        run(&db, TABLE).await;
         let mut pairs = Vec::new();
         for view in 0..6 {
             let keys = COLUMNS.choose_multiple(&mut rng, 1 + view / 2).copied().collect::<Vec<_>>().join(", ");
@@ -104,6 +107,67 @@ async fn rows_bounds_and_groups_are_those_of_the_input() {
         let expected = stock.sql("SELECT * FROM t ORDER BY id").await.unwrap().collect().await.unwrap();
         assert!(whole(batches(&db, "SELECT * FROM t ORDER BY id").await) == whole(expected), "seed {seed}");
     }
+}
+
+/// A condition on one column, or on two. Some hold for NULL.
+fn condition(rng: &mut StdRng) -> String {
+    let (column, number) = (*["i", "l", "d", "x", "added"].choose(rng).unwrap(), rng.random_range(-8..20));
+    match rng.random_range(0..13) {
+        0 | 10 | 11 => format!("{column} {} {number}", ["<", "<=", "=", ">=", ">"].choose(rng).unwrap()),
+        12 => format!("u < {} AND ts >= '1970-01-01 01:00:00'", u64::MAX - 3),
+        1 => format!("{column} IS DISTINCT FROM {number}"),
+        2 => format!("{} IS NULL", COLUMNS.choose(rng).unwrap()),
+        3 => format!("{} IS NOT NULL", COLUMNS.choose(rng).unwrap()),
+        4 => format!("s <> '{number}'"),
+        5 => format!("coalesce(s, 'a long') LIKE 'a long%' OR s IN ('1', '{number}')"),
+        6 => "extract(minute FROM ts) < 30".into(),
+        7 => format!("id % 20 <> {number}"),
+        8 => format!("length(s) > id % 4 OR {column} < {number}"),
+        _ => format!("id % 3000 < {number}"),
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn filters_inside_a_scan_keep_the_rows_that_they_would_above_it() {
+    for seed in 0..rounds(6, 500) {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let (db, stock) = (Database::in_memory().await.unwrap(), SessionContext::new());
+        run(&db, TABLE).await;
+        let input = [rows(&mut rng, 0, 8000), rows(&mut rng, 8000, 4100), rows(&mut rng, 12_100, 40)];
+        for batch in &input {
+            db.append("t", vec![batch.clone(); 3]).await.unwrap();
+        }
+        let stored = MemTable::try_new(input[0].schema(), vec![[&input[..]; 3].concat()]).unwrap();
+        stock.register_table("input", Arc::new(stored)).unwrap();
+        let deleted = if seed % 2 == 0 { "id % 7 = 3" } else { "false" };
+        run(&db, &format!("ALTER TABLE t ADD COLUMN added INT DEFAULT 5; DELETE FROM t WHERE {deleted}")).await;
+        stock.sql(&format!("CREATE VIEW t AS SELECT *, 5 AS added FROM input WHERE NOT ({deleted})")).await.unwrap();
+        for _ in 0..25 {
+            let filter = Vec::from_iter((0..rng.random_range(1..4)).map(|_| condition(&mut rng))).join(") AND (");
+            let column = COLUMNS.choose(&mut rng).unwrap();
+            let query = match rng.random_range(0..4) {
+                0 => format!("SELECT count(*) FROM t WHERE ({filter})"),
+                1 => format!("SELECT count(*) FROM (SELECT id FROM t WHERE ({filter}) LIMIT 9000)"),
+                _ => format!(
+                    "SELECT count({column}), max({column}), sum(id), min(s), sum(added) FROM t WHERE ({filter})"
+                ),
+            };
+            let expected = joined(&stock.sql(&query).await.unwrap().collect().await.unwrap());
+            assert_eq!(run(&db, &format!("{ONE_PARTITION}; {query}")).await, expected, "seed {seed}: {query}");
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_deleted_value_in_a_dictionary_does_not_fail_a_filter() {
+    let db = Database::in_memory().await.unwrap();
+    let insert = "INSERT INTO t SELECT CASE WHEN i % 100 = 0 THEN 'none' ELSE (i % 4)::TEXT END FROM generate_series(1, 99999) AS i";
+    run(&db, &format!("CREATE TABLE t (s TEXT); {insert}")).await;
+    let query = "SELECT count(*) FROM t WHERE s::INT + 1 = 2";
+    assert_mentions(run(&db, &format!("{ONE_PARTITION}; EXPLAIN {query}")).await.join(""), "columns=[s], filter=");
+    assert_mentions(error(&db, &format!("{ONE_PARTITION}; {query}")).await, "none");
+    run(&db, "DELETE FROM t WHERE s = 'none'").await;
+    assert_eq!(number(&db, &format!("{ONE_PARTITION}; {query}")).await, 25_000);
 }
 
 #[tokio::test(flavor = "multi_thread")]

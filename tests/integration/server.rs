@@ -135,6 +135,8 @@ async fn errors_have_their_sqlstates() {
         ("INSERT INTO t VALUES ('x')", "22P02"),
         ("INSERT INTO t VALUES (3000000000)", "22003"),
         ("SELECT id / 0 FROM t", "22012"),
+        ("SELECT arrow_cast(2000000000 + id, 'Date32') FROM t", "22008"),
+        ("SELECT [arrow_cast(-9000000000000000000 * id, 'Timestamp(µs)')] FROM t", "22008"),
         ("SET client_encoding = 'LATIN1'", "0A000"),
     ] {
         assert_eq!(

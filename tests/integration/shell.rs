@@ -38,6 +38,10 @@ fn formats_keep_text_as_text() {
     assert_eq!(print("json"), format!("[{}]\n", print("ndjson").trim()));
     assert_mentions(print("table"), "| NULL |   | x,\"y\\u{1b} | NaN |");
     assert_eq!(stdout(runfold().args(["--format", "json", "-c", "SELECT 1 WHERE false"])), "[]\n");
+    let far = "SELECT {at: arrow_cast(9000000000000000000, 'Timestamp(µs)')}";
+    assert_mentions(failure(runfold().args(["--format", "json", "-c", far])), "is out of the calendar's range");
+    let near = "SELECT [arrow_cast(x, 'Date32')] AS l FROM (VALUES (0), (2000000000)) AS v (x) LIMIT 1";
+    assert_eq!(stdout(runfold().args(["--format", "ndjson", "-c", near])), "{\"l\":[\"1970-01-01\"]}\n");
 }
 
 #[test]

@@ -13,7 +13,7 @@ use datafusion::error::Result;
 
 use crate::arrays::{canonical_floats, from_ordinals, ordinals};
 
-pub trait Domain: Send + 'static {
+pub trait Domain: Sized + Send + 'static {
     type Key: ?Sized + Ord + ToOwned<Owned: Clone + Send> + 'static;
     type Column;
 
@@ -26,6 +26,14 @@ pub trait Domain: Send + 'static {
     /// Bytes that an owned key holds outside itself.
     fn heap_bytes(_: &Self::Key) -> usize {
         0
+    }
+
+    /// Keeps the greater of the two, or the lesser.
+    #[inline]
+    fn keep_better<const MAX: bool>(best: &mut Kept<Self>, key: &Self::Key, heap_bytes: &mut usize) {
+        if kept_key::<Self>(best).is_none_or(|best| if MAX { key > best } else { key < best }) {
+            keep::<Self>(best, Some(key), heap_bytes);
+        }
     }
 }
 
@@ -88,6 +96,13 @@ impl Domain for Narrow {
     #[inline]
     fn key(column: &Self::Column, row: usize) -> &i64 {
         &column[row]
+    }
+
+    /// With no branch, which small groups would make hard to predict.
+    #[inline]
+    fn keep_better<const MAX: bool>(best: &mut Option<i64>, key: &i64, _: &mut usize) {
+        let kept = best.unwrap_or(*key);
+        *best = Some(if MAX { kept.max(*key) } else { kept.min(*key) });
     }
 
     fn write<'a>(&self, keys: impl Iterator<Item = Option<&'a i64>>) -> Result<Vec<ArrayRef>> {

@@ -9,7 +9,7 @@ use arrow::compute;
 use arrow::datatypes::{DataType, Float64Type};
 use datafusion::error::Result;
 
-use super::domain::{Domain, Kept, keep, kept_key, with_domain};
+use super::domain::{Domain, Kept, kept_key, with_domain};
 use super::{Aggregator, Removal, Rows};
 use crate::arrays::float_bounds;
 
@@ -28,10 +28,7 @@ impl<D: Domain, const MAX: bool> Extreme<D, MAX> {
         let column = self.domain.read(std::slice::from_ref(values))?;
         let (best, heap_bytes) = (&mut self.best[..], &mut self.heap_bytes);
         rows.non_null(values).for_each(|row, group| {
-            let (key, best) = (D::key(&column, row), &mut best[group]);
-            if kept_key::<D>(best).is_none_or(|best| if MAX { key > best } else { key < best }) {
-                keep::<D>(best, Some(key), heap_bytes);
-            }
+            D::keep_better::<MAX>(&mut best[group], D::key(&column, row), heap_bytes);
         });
         Ok(())
     }
@@ -50,16 +47,14 @@ fn reduced(values: &ArrayRef, max: bool) -> Option<ArrayRef> {
             compute::min_string_view(text)
         }])));
     }
-    // The kernels put a NaN with its sign bit set below every number.
-    let has_nan = |values: &Float64Array| values.values().iter().fold(false, |any, value| any | value.is_nan());
-    if values.data_type().is_floating() && values.as_primitive_opt().is_none_or(has_nan) {
-        return None;
-    }
-    // Arrow's kernel for floats is not vectorised, but it tells the zeros apart.
-    let doubles = values.as_primitive_opt::<Float64Type>().filter(|values| values.null_count() == 0);
-    let ends = doubles.and_then(|values| float_bounds([&values.values()[..]]));
-    if let Some(best) = ends.map(|ends| if max { ends.1 } else { ends.0 }).filter(|best| *best != 0.0) {
-        return Some(Arc::new(Float64Array::from(vec![best])));
+    if values.data_type().is_floating() {
+        // Arrow's kernels put a NaN with its sign bit set below every number.
+        let bounds = float_bounds([&values.as_primitive_opt::<Float64Type>()?.values()[..]]);
+        let best = (!bounds.has_nan).then_some(bounds.ends)?.map(|ends| if max { ends.1 } else { ends.0 });
+        // They are not vectorised, but they tell the zeros apart.
+        if let Some(best) = best.filter(|best| *best != 0.0 && values.null_count() == 0) {
+            return Some(Arc::new(Float64Array::from(vec![best])));
+        }
     }
     downcast_primitive_array!(values => reduce(values, max), _ => None)
 }

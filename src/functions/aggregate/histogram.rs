@@ -63,29 +63,38 @@ impl Sketch {
 }
 
 /// A state's least value, greatest value and buckets; `None` if it is empty.
-fn decode(state: &[u8]) -> Option<(f64, f64, impl Iterator<Item = (i32, u64)> + Clone)> {
+fn decode(state: &[u8]) -> Option<(f64, f64, impl Iterator<Item = (i32, u64)>)> {
     let (low, rest) = state.split_first_chunk()?;
     let (high, rest) = rest.split_first_chunk()?;
-    let mut numbers = rest
-        .split_inclusive(|byte| *byte < 0x80)
-        .map(|bytes| bytes.iter().rev().fold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)));
-    let mut key = LOWEST_KEY;
+    let (mut bytes, mut key) = (rest.iter(), LOWEST_KEY);
+    let mut number = move || {
+        let (mut number, mut shift) = (0, 0);
+        loop {
+            let byte = bytes.next()?;
+            number |= u64::from(byte & 0x7f).wrapping_shl(shift);
+            if *byte < 0x80 {
+                return Some(number);
+            }
+            shift += 7;
+        }
+    };
     let buckets = std::iter::from_fn(move || {
-        key += numbers.next()? as i32;
-        Some((key, numbers.next()?))
+        key += number()? as i32;
+        Some((key, number()?))
     });
     Some((f64::from_le_bytes(*low), f64::from_le_bytes(*high), buckets))
 }
 
 fn percentile(state: &[u8], fraction: f64) -> Option<f64> {
     let (least, greatest, buckets) = decode(state)?;
-    let total: u64 = buckets.clone().map(|(_, tally)| tally / 2).sum();
+    let buckets: Vec<_> = buckets.collect();
+    let total: u64 = buckets.iter().map(|(_, tally)| tally / 2).sum();
     let value_at = |mut rank: u64| {
         if rank == 0 || rank == total - 1 {
             return Some(if rank == 0 { least } else { greatest });
         }
         let (key, tally) =
-            buckets.clone().find(|(_, tally)| rank.checked_sub(tally / 2).map(|rest| rank = rest).is_none())?;
+            *buckets.iter().find(|(_, tally)| rank.checked_sub(tally / 2).map(|rest| rank = rest).is_none())?;
         let (sign, magnitude) = if key < 0 { (-1.0, !key as u64) } else { (1.0, key as u64) };
         let edge = sign * f64::from_bits(magnitude << DROPPED_BITS);
         if tally & 1 == 0 {

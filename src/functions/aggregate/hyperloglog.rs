@@ -10,7 +10,7 @@ use arrow::array::{ArrayRef, AsArray, LargeBinaryBuilder, UInt64Array};
 use datafusion::error::Result;
 
 use super::{Aggregator, Rows};
-use crate::arrays::stable_hashes;
+use crate::arrays::{stable_hashes, vectorised};
 
 const INDEX_BITS: u32 = 14;
 const REGISTERS: usize = 1 << INDEX_BITS;
@@ -81,16 +81,23 @@ impl Sketch {
 
 /// Ertl's improved estimator (arXiv:1702.01284), which needs no bias tables.
 fn estimate(registers: &[u8]) -> u64 {
-    // Four tallies, so that runs of equal ranks don't wait on one counter.
-    let mut tallies = [[0u32; 64]; 4];
-    for ranks in registers.as_chunks::<4>().0 {
-        (0..4).for_each(|lane| tallies[lane][usize::from(ranks[lane]) & RANK_MASK as usize] += 1);
+    const ONE: u64 = 1 << (MAX_RANK - 1);
+    /// The sum of 2^-rank in units of 1/`ONE`, and the number of empty registers.
+    #[inline(always)]
+    fn tally(registers: &[u8]) -> (u64, u16) {
+        let (mut sum, mut empty) = (0u64, 0);
+        for rank in registers {
+            sum = sum.wrapping_add(ONE.wrapping_shr((*rank).into()));
+        }
+        for rank in registers {
+            empty += u16::from(*rank == 0);
+        }
+        (sum, empty)
     }
-    let with_rank = |rank: usize| f64::from(tallies.iter().map(|tally| tally[rank]).sum::<u32>());
-    let m = REGISTERS as f64;
-    // The correction for saturated registers is left out: it matters only near 2^64 values.
-    let occupied = (1..=MAX_RANK).rev().fold(0.0, |sum, rank| 0.5 * (sum + with_rank(rank)));
-    let empty_share = with_rank(0) / m;
+    let ((sum, empty), m) = (vectorised!(tally(registers)), REGISTERS as f64);
+    // Saturated registers are left out, with their correction: they matter only near 2^64 values.
+    let occupied = sum.wrapping_sub(ONE.wrapping_mul(empty.into())) as f64 / ONE as f64;
+    let empty_share = f64::from(empty) / m;
     let powers = std::iter::successors(Some((empty_share * empty_share, 1.0)), |(power, weight)| {
         Some((power * power, weight * 2.0))
     });

@@ -14,6 +14,7 @@ use arrow::datatypes::{Decimal128Type, Decimal256Type, Float64Type, Int64Type, U
 use datafusion::error::Result;
 
 use super::{Aggregator, Removal, Rows};
+use crate::arrays::vectorised;
 
 /// The most wear, as a multiple of a float total, which keeps its relative error near 1e-11.
 const MAX_WEAR: f64 = 65_536.0;
@@ -52,9 +53,10 @@ impl Addend for Int64Type {
     fn quick_sum(values: &Int64Array) -> Option<i64> {
         // Fewer than 2^16 values within ±2^47 can't wrap.
         const BOUND: i64 = 1 << 47;
-        let fold =
-            |(sum, spread): (i64, i64), &value: &i64| (sum.wrapping_add(value), spread | value.wrapping_add(BOUND));
-        let (sum, spread) = values.values().iter().fold((0, 0), fold);
+        let (list, mut sum, mut spread): (&[i64], _, _) = (values.values(), 0i64, 0);
+        vectorised!(for value in list {
+            (sum, spread) = (sum.wrapping_add(*value), spread | value.wrapping_add(BOUND));
+        });
         let safe = (0..2 * BOUND).contains(&spread) && values.len() < 1 << 16;
         safe.then(|| {
             if arrow::array::Array::null_count(values) == 0 { sum } else { arrow::compute::sum(values).unwrap_or(0) }

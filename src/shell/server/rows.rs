@@ -19,7 +19,8 @@ use runfold::datafusion::physical_plan::SendableRecordBatchStream;
 use runfold::unless_cancelled;
 
 use super::connection::Connection;
-use super::wire::{Failure, NOT_SUPPORTED, Result};
+use super::wire::{Failure, NOT_SUPPORTED, Result, TIME_OUT_OF_RANGE};
+use crate::calendar::check_times;
 
 /// One code stands for every column or parameter.
 pub fn is_binary(formats: &[i16], at: usize) -> bool {
@@ -92,6 +93,7 @@ fn as_text(column: &ArrayRef) -> Result<ArrayRef> {
 /// The column as arrow-pg is to encode it.
 fn prepare(column: &ArrayRef, to: &DataType, format: FieldFormat) -> Result<ArrayRef> {
     let strict = CastOptions { safe: false, ..CastOptions::default() };
+    check_times(column).map_err(|problem| Failure::new(TIME_OUT_OF_RANGE, problem))?;
     let is_text = format == FieldFormat::Text;
     // arrow-pg holds only 28 digits of a decimal, and pads times with zeros.
     if column.data_type().is_nested() && to.is_string() || (is_text && column.data_type().is_decimal()) {

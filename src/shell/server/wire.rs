@@ -22,6 +22,7 @@ const BUFFER_BYTES: usize = 1 << 16;
 pub const NOT_SUPPORTED: &str = "0A000";
 pub const CONNECTION_FAILURE: &str = "08006";
 pub const PROTOCOL_VIOLATION: &str = "08P01";
+pub const TIME_OUT_OF_RANGE: &str = "22008";
 pub const NOT_UTF8: &str = "22021";
 pub const OVER_LIMIT: &str = "54000";
 

@@ -12,19 +12,20 @@ pub fn width_of(greatest: u64) -> usize {
 }
 
 macro_rules! for_width {
-    ($function:ident, $width:expr) => {
-        for_width!($function, $width, 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30
-            31 32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56)
+    ($width:expr, $name:ident => $call:expr) => {
+        for_width!($width, $name => $call, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28
+            29 30 31 32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56)
     };
-    ($function:ident, $width:expr, $($each:literal)+) => {
+    ($width:expr, $name:ident => $call:expr, $($each:literal)+) => {
         match $width {
-            $($each => $function::<$each>,)+
-            _ => $function::<64>,
+            $($each => { const $name: usize = $each; $call })+
+            _ => { const $name: usize = 64; $call }
         }
     };
 }
 
 /// `bytes` has 8 to spare.
+#[inline(never)]
 fn pack_as<const WIDTH: usize>(values: &[u64], bytes: &mut [u8]) {
     for (group, eight) in values.as_chunks::<8>().0.iter().enumerate() {
         let mut words = [0u64; 9];
@@ -41,14 +42,22 @@ fn pack_as<const WIDTH: usize>(values: &[u64], bytes: &mut [u8]) {
 }
 
 /// `bytes` has 8 to spare.
-fn unpack_as<const WIDTH: usize>(bytes: &[u8], values: &mut [u64]) {
+#[inline(never)]
+fn unpack_as<const WIDTH: usize, S, T>(
+    bytes: &[u8],
+    values: &mut [T],
+    mut state: S,
+    step: impl Fn(&mut S, u64) -> T,
+) -> S {
+    let mask = ((1u128 << WIDTH) - 1) as u64;
     for (group, eight) in values.as_chunks_mut::<8>().0.iter_mut().enumerate() {
         let bytes = &bytes[group * WIDTH..][..WIDTH + 8];
         for (at, value) in eight.iter_mut().enumerate() {
             let word = bytes[at * WIDTH / 8..].first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
-            *value = word >> (at * WIDTH % 8) & u64::MAX >> (64 - WIDTH);
+            *value = step(&mut state, word >> (at * WIDTH % 8) & mask);
         }
     }
+    state
 }
 
 /// The number of values is a multiple of 8, and `width` is from [`width_of`].
@@ -56,19 +65,22 @@ pub fn pack(out: &mut Vec<u8>, values: &[u64], width: usize) {
     let (start, length) = (out.len(), values.len() / 8 * width);
     if width > 0 {
         out.resize(start + length + 8, 0);
-        for_width!(pack_as, width)(values, &mut out[start..]);
+        for_width!(width, WIDTH => pack_as::<WIDTH>(values, &mut out[start..]));
         out.truncate(start + length);
     }
 }
 
-/// Fills `values` from the front of `bytes`, and takes what it has read. `None` if [`pack`] can't have written them.
-pub fn unpack(bytes: &mut &[u8], values: &mut [u64], width: usize) -> Option<()> {
+/// Fills `values` with what `step` makes of each number at the front of `bytes`, and takes what it has read.
+/// Returns the last state, or `None` if [`pack`] can't have written them.
+pub fn unpack<S, T>(
+    bytes: &mut &[u8],
+    values: &mut [T],
+    width: usize,
+    state: S,
+    step: impl Fn(&mut S, u64) -> T,
+) -> Option<S> {
     let (whole, packed) = (*bytes, bytes.split_off(..values.len() / 8 * width)?);
-    match width {
-        0 => values.fill(0),
-        ..=MAX_WIDTH | 64 if bytes.len() >= 8 => for_width!(unpack_as, width)(whole, values),
-        ..=MAX_WIDTH | 64 => for_width!(unpack_as, width)(&[packed, &[0; 8]].concat(), values),
-        _ => return None,
-    }
-    Some(())
+    let padded = if bytes.len() >= 8 { whole } else { &[packed, &[0; 8]].concat() };
+    (width <= MAX_WIDTH || width == 64)
+        .then(|| for_width!(width, WIDTH => unpack_as::<WIDTH, S, T>(padded, values, state, step)))
 }

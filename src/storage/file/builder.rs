@@ -1,4 +1,4 @@
-//! One data file being built in memory, a block at a time.
+//! One data file being built, a block at a time.
 
 use std::sync::Arc;
 
@@ -12,14 +12,16 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::writer::SerializedFileWriter;
 use uuid::Uuid;
 
-use super::{CHECKSUM_SPAN, CHECKSUMS_KEY, FORMAT_KEY, FileInfo, NANS_KEY, chunk, encoding};
+use super::sink::{Sink, Upload};
+use super::{CHECKSUMS_KEY, DataFile, FORMAT_KEY, Files, NANS_KEY, chunk, encoding};
+use crate::arrays::float_bounds;
 use crate::error::Result;
 use crate::storage::layout::FORMAT_VERSION;
 
 pub struct FileBuilder {
     pub id: Uuid,
     schema: SchemaRef,
-    parquet: SerializedFileWriter<Vec<u8>>,
+    parquet: SerializedFileWriter<Sink>,
     columns: ArrowRowGroupWriterFactory,
     /// Whether to leave every column to the parquet crate, which compresses.
     smallest: bool,
@@ -28,12 +30,9 @@ pub struct FileBuilder {
 
 impl FileBuilder {
     /// Encodings are chosen from `sample`, which has the file's schema.
-    pub fn new(id: Uuid, sample: &RecordBatch, smallest: bool, capacity: usize) -> Result<Self> {
-        let writer = ArrowWriter::try_new(
-            Vec::with_capacity(capacity),
-            sample.schema(),
-            Some(encoding::properties(sample, smallest)?),
-        )?;
+    pub fn new(files: &Arc<Files>, sample: &RecordBatch, smallest: bool) -> Result<Self> {
+        let (id, properties) = (files.new_id(), encoding::properties(sample, smallest)?);
+        let writer = ArrowWriter::try_new(Sink::new(files, id), sample.schema(), Some(properties))?;
         let (parquet, columns) = writer.into_serialized_writer()?;
         Ok(Self { id, schema: sample.schema(), parquet, columns, smallest, nans: Vec::new() })
     }
@@ -54,7 +53,7 @@ impl FileBuilder {
         let mut row_group = self.parquet.next_row_group()?;
         for (column, field) in self.schema.fields().iter().enumerate() {
             let arrays = batches.iter().map(|batch| batch.column(column)).collect_vec();
-            self.nans.extend(arrays.iter().any(|array| has_nan(array)).then(|| format!("{block}:{column}")));
+            self.nans.extend(arrays.iter().any(|array| holds_nan(array)).then(|| format!("{block}:{column}")));
             let own = writers.peeking_take_while(|(leaf, _)| leaves.get_column_root_idx(*leaf) == column);
             let (descriptions, mut writers): (Vec<_>, Vec<_>) = own.map(|(_, leaf)| leaf).unzip();
             if let ([flat], false) = (&descriptions[..], self.smallest)
@@ -75,36 +74,20 @@ impl FileBuilder {
         Ok(())
     }
 
-    pub fn finish(mut self) -> Result<(FileInfo, Vec<u8>)> {
+    pub fn finish(mut self) -> Result<(Arc<DataFile>, Upload)> {
         self.parquet.flush().map_err(ParquetError::from)?;
-        let footer_start = self.parquet.inner().len();
-        let checksums = self
-            .parquet
-            .inner()
-            .chunks(CHECKSUM_SPAN)
-            .flat_map(|span| crc32fast::hash(span).to_le_bytes())
-            .collect_vec();
-        for (key, value) in [
-            (FORMAT_KEY, FORMAT_VERSION.to_string()),
-            (CHECKSUMS_KEY, hex::encode(checksums)),
-            (NANS_KEY, self.nans.join(" ")),
-        ] {
+        let checksums = hex::encode(self.parquet.inner_mut().begin_footer());
+        for (key, value) in
+            [(FORMAT_KEY, FORMAT_VERSION.to_string()), (CHECKSUMS_KEY, checksums), (NANS_KEY, self.nans.join(" "))]
+        {
             self.parquet.append_key_value_metadata(KeyValue::new(key.to_owned(), value));
         }
-        let bytes = self.parquet.into_inner()?;
-        let footer_checksum = crc32fast::hash(&bytes[footer_start..]);
-        Ok((
-            FileInfo { id: self.id, size: bytes.len() as u64, footer_start: footer_start as u64, footer_checksum },
-            bytes,
-        ))
+        Ok(self.parquet.into_inner()?.finish())
     }
 }
 
-fn has_nan(column: &ArrayRef) -> bool {
-    let doubles = column
-        .as_primitive_opt::<Float64Type>()
-        .is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()));
-    doubles
+fn holds_nan(column: &ArrayRef) -> bool {
+    column.as_primitive_opt::<Float64Type>().is_some_and(|values| float_bounds([&values.values()[..]]).has_nan)
         || column
             .as_primitive_opt::<Float32Type>()
             .is_some_and(|values| values.values().iter().fold(false, |any, value| any | value.is_nan()))

@@ -1,6 +1,5 @@
 //! One flat column of a block as a Parquet column chunk, with a page for each batch.
 
-use std::hash::Hash;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
@@ -19,7 +18,8 @@ use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
 
 use super::pages::{put_deltas, put_levels, put_positions};
-use crate::arrays::float_bounds;
+use super::text;
+use crate::arrays::{Numbering, float_bounds, vectorised};
 use crate::error::Result;
 
 /// A dictionary larger than this no longer stays in the processor's cache.
@@ -27,7 +27,7 @@ const MAX_DICTIONARY: usize = 1 << 14;
 /// Longer bounds of text are left to the parquet crate, which cuts them.
 const MAX_BOUND_BYTES: usize = 64;
 
-/// Encodes a column if it is of a kind that is handled here. The dictionary is dropped if it overflows.
+/// Encodes a column if it is of a kind that is handled here, and its bounds are short. The dictionary is dropped if it overflows.
 pub fn encode(
     column: &ColumnDescPtr,
     arrays: &[&ArrayRef],
@@ -56,7 +56,7 @@ pub fn encode(
             chunk.longs(&chunk.present()?.into_iter().map(narrowed).collect_vec(), 0)
         }
         (Float64, _) => chunk.doubles(&chunk.values()?),
-        (Utf8View, _) if with_dictionary => match chunk.text(&chunk.present()?) {
+        (Utf8View, _) => match chunk.text(&chunk.present()?) {
             Some(encoded) => encoded,
             None => return Ok(None),
         },
@@ -80,30 +80,10 @@ struct Encoded {
     statistics: Statistics,
 }
 
-/// Numbers each distinct key as it first comes.
-struct Dictionary<K> {
-    positions: HashMap<K, u32>,
-}
-
-impl<K: Hash + Eq + Copy> Dictionary<K> {
-    #[inline]
-    fn position(&mut self, key: K, add: impl FnOnce() -> usize) -> u32 {
-        match self.positions.get(&key) {
-            Some(position) => *position,
-            None => self.insert(key, add() as u32),
-        }
-    }
-
-    #[cold]
-    fn insert(&mut self, key: K, position: u32) -> u32 {
-        self.positions.insert(key, position);
-        position
-    }
-}
-
-fn pushed<T>(values: &mut Vec<T>, value: T) -> usize {
+/// Adds a value to a dictionary, and returns its position.
+fn pushed<T>(values: &mut Vec<T>, value: T) -> u32 {
     values.push(value);
-    values.len() - 1
+    values.len() as u32 - 1
 }
 
 impl Chunk<'_> {
@@ -141,16 +121,12 @@ impl Chunk<'_> {
         values: &[impl AsRef<[T]>],
         bits: impl Fn(T) -> u64,
     ) -> Option<(Vec<T>, Vec<Vec<u8>>)> {
-        let (mut dictionary, mut distinct, mut positions) =
-            (Dictionary { positions: HashMap::new() }, Vec::new(), Vec::new());
+        let (mut numbering, mut distinct, mut positions) = (Numbering::default(), Vec::new(), Vec::new());
         let put = |at: usize, page: &mut Vec<u8>| {
-            positions.clear();
-            positions.extend(
-                values[at]
-                    .as_ref()
-                    .iter()
-                    .map(|value| dictionary.position(bits(*value), || pushed(&mut distinct, *value))),
-            );
+            positions.resize(values[at].as_ref().len(), 0);
+            for (position, value) in positions.iter_mut().zip(values[at].as_ref()) {
+                *position = numbering.number(bits(*value), || pushed(&mut distinct, *value));
+            }
             put_positions(page, &positions, distinct.len());
             distinct.len() <= MAX_DICTIONARY
         };
@@ -178,11 +154,14 @@ impl Chunk<'_> {
         let bounds = |lists: &mut dyn Iterator<Item = &[T]>| {
             let of_list = |list: &[T]| {
                 let first = difference(*list.first()?, sign);
-                Some(
-                    list.iter()
-                        .map(|value| difference(*value, sign))
-                        .fold((first, first), |(least, greatest), value| (least.min(value), greatest.max(value))),
-                )
+                Some(vectorised!({
+                    let (mut least, mut greatest) = (first, first);
+                    for value in list {
+                        (least, greatest) =
+                            (least.min(difference(*value, sign)), greatest.max(difference(*value, sign)));
+                    }
+                    (least, greatest)
+                }))
             };
             let ends = lists.filter_map(of_list).reduce(|left, right| (left.0.min(right.0), left.1.max(right.1)));
             statistics(ends.map(|ends| difference(ends.0, sign)), ends.map(|ends| difference(ends.1, sign)), self.nulls)
@@ -209,8 +188,9 @@ impl Chunk<'_> {
     fn doubles(&self, values: &[ScalarBuffer<f64>]) -> Encoded {
         let bounds = |lists: &mut dyn Iterator<Item = &[f64]>| {
             // The format asks for the outer of the two zeros.
-            let ends =
-                float_bounds(lists).map(|(least, greatest)| (if least == 0.0 { -0.0 } else { least }, greatest + 0.0));
+            let ends = float_bounds(lists)
+                .ends
+                .map(|(least, greatest)| (if least == 0.0 { -0.0 } else { least }, greatest + 0.0));
             Statistics::double(ends.map(|ends| ends.0), ends.map(|ends| ends.1), None, self.nulls, false)
         };
         match self.with_dictionary(values, f64::to_bits) {
@@ -233,37 +213,39 @@ impl Chunk<'_> {
     }
 
     fn text(&self, arrays: &[ArrayRef]) -> Option<Encoded> {
+        let statistics = |ends: Option<(&[u8], &[u8])>| {
+            let (least, greatest) = ends.map(|ends| (ends.0.to_vec().into(), ends.1.to_vec().into())).unzip();
+            ends.is_none_or(|(least, greatest)| least.len().max(greatest.len()) <= MAX_BOUND_BYTES)
+                .then(|| Statistics::byte_array(least, greatest, None, self.nulls, false))
+        };
         // A short value is all in its view, so that is its key.
-        let (mut short, mut long) =
-            (Dictionary { positions: HashMap::new() }, Dictionary { positions: HashMap::new() });
-        let (mut distinct, mut positions): (Vec<&str>, _) = (Vec::new(), Vec::new());
-        let pages = self.pages(1, |at, page| {
+        let (mut short, mut long) = (Numbering::default(), HashMap::new());
+        let (mut distinct, mut positions): (Vec<&[u8]>, _) = (Vec::new(), Vec::new());
+        let put = |at: usize, page: &mut Vec<u8>| {
             let array = arrays[at].as_string_view();
-            positions.clear();
-            positions.extend(array.views().iter().enumerate().map(|(row, view)| match *view as u32 {
-                0..=12 => short.position(*view, || pushed(&mut distinct, array.value(row))),
-                _ => long.position(array.value(row), || pushed(&mut distinct, array.value(row))),
-            }));
+            positions.resize(array.len(), 0);
+            for (row, (position, view)) in positions.iter_mut().zip(array.views()).enumerate() {
+                let add = || pushed(&mut distinct, array.value(row).as_bytes());
+                *position = match *view as u32 {
+                    0..=12 => short.number(*view, add),
+                    _ => *long.entry(array.value(row)).or_insert_with(add),
+                };
+            }
             put_positions(page, &positions, distinct.len());
             distinct.len() <= MAX_DICTIONARY
+        };
+        if let Some(pages) = self.with_dictionary.then(|| self.pages(1, put)).flatten() {
+            let (mut bytes, statistics) = (Vec::new(), statistics(text::bounds(distinct.iter().copied()))?);
+            text::put_plain(&mut bytes, distinct.iter().copied());
+            return Some(Encoded::of_dictionary(bytes, distinct.len(), pages, statistics));
+        }
+        let statistics = statistics(text::bounds(arrays.iter().flat_map(|array| array.as_string_view().bytes_iter())))?;
+        let pages = self.pages(0, |at, page| {
+            page.reserve(text::plain_bytes(arrays[at].as_string_view()));
+            text::put_plain(page, arrays[at].as_string_view().bytes_iter());
+            true
         })?;
-        let mut bytes = Vec::new();
-        for value in &distinct {
-            bytes.put_u32_le(value.len() as u32);
-            bytes.put_slice(value.as_bytes());
-        }
-        let ends = distinct.iter().minmax().into_option();
-        if ends.is_some_and(|(least, greatest)| least.len().max(greatest.len()) > MAX_BOUND_BYTES) {
-            return None;
-        }
-        let statistics = Statistics::byte_array(
-            ends.map(|ends| (*ends.0).into()),
-            ends.map(|ends| (*ends.1).into()),
-            None,
-            self.nulls,
-            false,
-        );
-        Some(Encoded::of_dictionary(bytes, distinct.len(), pages, statistics))
+        Some(Encoded { dictionary: None, encoding: Encoding::PLAIN, pages, statistics })
     }
 
     fn assemble(
@@ -273,42 +255,42 @@ impl Chunk<'_> {
         let capacity = pages.iter().chain(dictionary.iter().map(|(bytes, _)| bytes)).map(|page| page.len() + 32).sum();
         let (mut sink, has_dictionary) = (TrackedWrite::new(Vec::with_capacity(capacity)), dictionary.is_some());
         let mut writer = SerializedPageWriter::new(&mut sink);
-        let mut write = |page: Page| {
-            let size = page.buffer().len();
-            writer.write_page(CompressedPage::new(page, size))
+        let is_compressed = self.column.physical_type() == Type::BYTE_ARRAY && !has_dictionary;
+        let mut uncompressed = 0;
+        let mut write = |page: Page, size: usize| {
+            writer
+                .write_page(CompressedPage::new(page, size))
+                .inspect(|written| uncompressed += written.uncompressed_size)
         };
         let first_page = match dictionary {
             Some((bytes, count)) => {
-                write(Page::DictionaryPage {
-                    buf: bytes.into(),
-                    num_values: count as u32,
-                    encoding: Encoding::PLAIN,
-                    is_sorted: false,
-                })?
+                let (size, num_values) = (bytes.len(), count as u32);
+                write(
+                    Page::DictionaryPage { buf: bytes.into(), num_values, encoding: Encoding::PLAIN, is_sorted: false },
+                    size,
+                )?
                 .bytes_written
             }
             None => 0,
         };
         for (page, array) in pages.into_iter().zip(self.arrays) {
             let (def_level_encoding, rep_level_encoding) = (Encoding::RLE, Encoding::RLE);
-            write(Page::DataPage {
-                buf: page.into(),
-                num_values: array.len() as u32,
-                encoding,
-                def_level_encoding,
-                rep_level_encoding,
-                statistics: None,
-            })?;
+            let (size, num_values) = (page.len(), array.len() as u32);
+            let buf = if is_compressed { lz4_flex::block::compress(&page) } else { page }.into();
+            write(
+                Page::DataPage { buf, num_values, encoding, def_level_encoding, rep_level_encoding, statistics: None },
+                size,
+            )?;
         }
         let (bytes, rows) = (Bytes::from(sink.into_inner()?), self.arrays.iter().map(|array| array.len() as u64).sum());
         let metadata = ColumnChunkMetaData::builder(Arc::clone(self.column))
-            .set_compression(Compression::UNCOMPRESSED)
+            .set_compression(if is_compressed { Compression::LZ4_RAW } else { Compression::UNCOMPRESSED })
             .set_encodings(
                 [Encoding::RLE, encoding].into_iter().chain(has_dictionary.then_some(Encoding::PLAIN)).collect(),
             )
             .set_num_values(rows as i64)
             .set_total_compressed_size(bytes.len() as i64)
-            .set_total_uncompressed_size(bytes.len() as i64)
+            .set_total_uncompressed_size(uncompressed as i64)
             .set_dictionary_page_offset(has_dictionary.then_some(0))
             .set_data_page_offset(first_page as i64)
             .set_statistics(statistics)

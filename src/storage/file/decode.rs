@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Decimal128Array, Float64Array, Int32Array, Int64Array, StringViewBuilder, UInt32Array};
 use arrow::buffer::NullBuffer;
-use arrow::compute::take;
 use arrow::datatypes::DataType;
 use bytes::{Buf, Bytes};
 use parquet::basic::{Compression, Encoding, Type};
@@ -12,11 +11,12 @@ use parquet::column::page::Page;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::serialized_reader::SerializedPageReader;
 
+use super::lazy::Coded;
 use super::pages::{take_deltas, take_levels, take_positions};
 use crate::arrays::retype;
 use crate::error::{Error, Result};
 
-/// Whether `chunk` wrote it. The crate compresses whichever of these types it is left.
+/// Whether it is read here. The crate compresses whichever of these types it is left, and reads all that is compressed.
 pub fn is_ours(chunk: &ColumnChunkMetaData, data_type: &DataType) -> bool {
     use DataType::*;
     chunk.compression() == Compression::UNCOMPRESSED
@@ -27,43 +27,106 @@ pub fn is_ours(chunk: &ColumnChunkMetaData, data_type: &DataType) -> bool {
         }
 }
 
-/// Gives an array for each page. The chunks of a block have their pages at the same rows.
-pub struct ChunkDecoder {
+/// The chunks of a block have their pages at the same rows.
+pub struct ChunkPages {
     pages: SerializedPageReader<Bytes>,
+    chunk: Arc<Chunk>,
+}
+
+struct Chunk {
     data_type: DataType,
     has_levels: bool,
     dictionary: Option<ArrayRef>,
 }
 
-/// Moves values to the rows that are not NULL. The others get a neighbour's.
+pub struct EncodedPage {
+    page: Page,
+    chunk: Arc<Chunk>,
+}
+
+fn undecodable() -> Error {
+    Error::internal("a page that passed its checksum can't be decoded")
+}
+
+/// For each byte, how many of its bits are set below each one, and then in all.
+static SET_BELOW: [[u8; 9]; 256] = {
+    let (mut table, mut at) = ([[0; 9]; 256], 0);
+    while at < 256 * 9 {
+        table[at / 9][at % 9] = ((at / 9) & ((1 << (at % 9)) - 1)).count_ones() as u8;
+        at += 1;
+    }
+    table
+};
+
+/// Moves values to the rows that are not NULL, whose bits start with a byte. The others get a neighbour's.
 fn spread<T: Copy + Default>(mut values: Vec<T>, nulls: Option<&NullBuffer>) -> Vec<T> {
     let Some(nulls) = nulls else { return values };
-    values.push(values.last().copied().unwrap_or_default());
-    let (mut spread, mut next) = (Vec::with_capacity(nulls.len()), 0);
-    for (at, word) in nulls.inner().bit_chunks().iter_padded().enumerate() {
-        spread.extend((0..nulls.len().saturating_sub(64 * at).min(64)).map(|bit| {
-            let value = values[next];
-            next += (word >> bit & 1) as usize;
-            value
-        }));
-    }
+    values.extend([values.last().copied().unwrap_or_default(); 8]);
+    let mut next = 0;
+    let eight = |valid: &u8| {
+        let (before, values) = (&SET_BELOW[usize::from(*valid)], &values[next..next + 8]);
+        next += usize::from(before[8]);
+        std::array::from_fn::<T, 8, _>(|row| values[usize::from(before[row] % 8)])
+    };
+    let mut spread = Vec::from_iter(nulls.validity().iter().map(eight)).into_flattened();
+    spread.truncate(nulls.len());
     spread
 }
 
-impl ChunkDecoder {
+impl ChunkPages {
     /// `bytes` are the chunk's own.
-    pub fn new(chunk: &ColumnChunkMetaData, bytes: Bytes, data_type: &DataType) -> Result<Self> {
-        let start = chunk.byte_range().0 as i64;
-        let moved = chunk.clone().into_builder().set_data_page_offset(chunk.data_page_offset() - start);
-        let moved = moved.set_dictionary_page_offset(chunk.dictionary_page_offset().map(|_| 0)).build()?;
-        Ok(Self {
-            pages: SerializedPageReader::new(Arc::new(bytes), &moved, chunk.num_values() as usize, None)?,
-            data_type: data_type.clone(),
-            has_levels: chunk.column_descr().max_def_level() > 0,
-            dictionary: None,
-        })
+    pub fn new(metadata: &ColumnChunkMetaData, bytes: Bytes, data_type: &DataType) -> Result<Self> {
+        let start = metadata.byte_range().0 as i64;
+        let moved = metadata.clone().into_builder().set_data_page_offset(metadata.data_page_offset() - start);
+        let moved = moved.set_dictionary_page_offset(metadata.dictionary_page_offset().map(|_| 0)).build()?;
+        let mut pages = SerializedPageReader::new(Arc::new(bytes), &moved, metadata.num_values() as usize, None)?;
+        let has_levels = metadata.column_descr().max_def_level() > 0;
+        let mut chunk = Chunk { data_type: data_type.clone(), has_levels, dictionary: None };
+        if metadata.dictionary_page_offset().is_some() {
+            let page = pages.next().ok_or_else(undecodable)??;
+            let values = chunk.values(page.buffer(), Encoding::PLAIN, page.num_values() as usize, None);
+            chunk.dictionary = Some(values.ok_or_else(undecodable)?);
+        }
+        Ok(Self { pages, chunk: Arc::new(chunk) })
+    }
+}
+
+impl Iterator for ChunkPages {
+    type Item = Result<EncodedPage>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(self.pages.next()?.map(|page| EncodedPage { page, chunk: Arc::clone(&self.chunk) }).map_err(Error::from))
+    }
+}
+
+impl EncodedPage {
+    pub fn rows(&self) -> usize {
+        self.page.num_values() as usize
     }
 
+    pub fn dictionary(&self) -> Option<&ArrayRef> {
+        self.chunk.dictionary.as_ref()
+    }
+
+    pub fn decode(&self) -> Result<Coded> {
+        let decode = || {
+            let mut bytes = &self.page.buffer()[..];
+            let nulls = if self.chunk.has_levels { take_levels(&mut bytes, self.rows())? } else { None };
+            let count = self.rows() - nulls.as_ref().map_or(0, NullBuffer::null_count);
+            let Some(dictionary) = self.dictionary() else {
+                return Some(Coded {
+                    values: self.chunk.values(bytes, self.page.encoding(), count, nulls)?,
+                    positions: None,
+                });
+            };
+            let positions = spread(take_positions(bytes, count)?, nulls.as_ref());
+            Some(Coded { values: Arc::clone(dictionary), positions: Some(UInt32Array::new(positions.into(), nulls)) })
+        };
+        decode().ok_or_else(undecodable)
+    }
+}
+
+impl Chunk {
     /// `count` values, for the rows that `nulls` leaves.
     fn values(
         &self,
@@ -86,10 +149,6 @@ impl ChunkDecoder {
         }
         let (page, mask) = ((bytes, encoding, count), nulls.as_ref());
         let array: ArrayRef = match &self.data_type {
-            _ if encoding == Encoding::RLE_DICTIONARY => {
-                let positions = spread(take_positions(bytes, count)?, mask);
-                return take(self.dictionary.as_ref()?, &UInt32Array::new(positions.into(), nulls), None).ok();
-            }
             DataType::Utf8View => {
                 let mut texts = StringViewBuilder::with_capacity(count);
                 for _ in 0..count {
@@ -103,7 +162,7 @@ impl ChunkDecoder {
                 Arc::new(Int32Array::new(spread(values, mask).into(), nulls))
             }
             DataType::Float64 => {
-                let values = integers(page, i64::from_le_bytes, |bits| f64::from_bits(bits as u64))?;
+                let values = bytes.as_chunks().0.get(..count)?.iter().map(|value| f64::from_le_bytes(*value)).collect();
                 Arc::new(Float64Array::new(spread(values, mask).into(), nulls))
             }
             DataType::Decimal128(..) => Arc::new(Decimal128Array::new(
@@ -116,26 +175,5 @@ impl ChunkDecoder {
             )),
         };
         retype(&array, &self.data_type).ok()
-    }
-
-    fn decode(&mut self, page: Page) -> Option<Option<ArrayRef>> {
-        let (mut bytes, rows) = (&page.buffer()[..], page.num_values() as usize);
-        if page.is_dictionary_page() {
-            self.dictionary = Some(self.values(bytes, Encoding::PLAIN, rows, None)?);
-            return Some(None);
-        }
-        let nulls = if self.has_levels { take_levels(&mut bytes, rows)? } else { None };
-        self.values(bytes, page.encoding(), rows - nulls.as_ref().map_or(0, NullBuffer::null_count), nulls).map(Some)
-    }
-}
-
-impl Iterator for ChunkDecoder {
-    type Item = Result<ArrayRef>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        let decoded = self.pages.next()?.map_err(Error::from).and_then(|page| {
-            self.decode(page).ok_or_else(|| Error::internal("a page that passed its checksum can't be decoded"))
-        });
-        decoded.transpose().or_else(|| self.next())
     }
 }

@@ -11,7 +11,7 @@ use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
-use crate::arrays::{has_ordinals, map_leaf_types, ordinals, retype_batch};
+use crate::arrays::{has_ordinals, map_leaf_types, ordinals, retype_batch, stable_hashes};
 use crate::error::{Error, Result, refuse};
 
 const SAMPLE_ROWS: usize = 8192;
@@ -93,7 +93,7 @@ pub fn properties(sample: &RecordBatch, smallest: bool) -> Result<WriterProperti
                     .set_column_encoding(path(), plain);
             }
             DataType::Utf8View => {
-                settings = settings.set_column_dictionary_enabled(path(), repeats(sample().as_string_view().iter()))
+                settings = settings.set_column_dictionary_enabled(path(), repeats(&stable_hashes(&[sample()])?))
             }
             DataType::Decimal128(..=18, _) => {
                 let values = sample().as_primitive::<Decimal128Type>().unary::<_, Int64Type>(|value| value as i64);
@@ -110,15 +110,12 @@ pub fn properties(sample: &RecordBatch, smallest: bool) -> Result<WriterProperti
 /// Whether values repeat enough, and are too widely spread for deltas to do as well.
 fn dictionary_pays(sample: &ArrayRef) -> Result<bool> {
     let values = ordinals(sample)?;
-    let widest_step = values.windows(2).map(|pair| pair[0].abs_diff(pair[1])).max().unwrap_or(0);
-    if widest_step < 1 << 16 && !sample.data_type().is_floating() {
-        return Ok(false);
-    }
-    Ok(repeats(values.iter()))
+    let has_wide_step = || values.windows(2).any(|pair| pair[0].abs_diff(pair[1]) >= 1 << 16);
+    Ok((sample.data_type().is_floating() || has_wide_step()) && repeats(&values))
 }
 
 /// Whether at most half of the values are distinct.
-fn repeats(mut values: impl ExactSizeIterator<Item = impl std::hash::Hash + Eq>) -> bool {
-    let (mut distinct, count) = (HashSet::new(), values.len());
-    values.all(|value| !distinct.insert(value) || 2 * distinct.len() <= count)
+fn repeats<T: Eq + std::hash::Hash>(values: &[T]) -> bool {
+    let mut distinct = HashSet::with_capacity(values.len() / 2 + 1);
+    values.iter().all(|value| !distinct.insert(value) || 2 * distinct.len() <= values.len())
 }

@@ -8,9 +8,12 @@ mod builder;
 mod chunk;
 mod decode;
 mod encoding;
+mod lazy;
 mod pages;
 mod prune;
 mod reader;
+mod sink;
+mod text;
 mod writer;
 
 use std::collections::HashMap;
@@ -24,6 +27,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub use self::encoding::check_storable;
+pub use self::lazy::{LazyBatch, LazyBatches};
 pub use self::prune::{ValueRanges, prune, prune_to_ranges};
 pub use self::reader::read_row_group;
 pub use self::writer::PieceWriter;
@@ -59,6 +63,12 @@ pub struct DataFile {
 pub struct Block {
     pub file: Arc<DataFile>,
     pub row_group: usize,
+}
+
+impl Block {
+    pub fn memory(&self) -> &Memory {
+        &self.file.files.memory
+    }
 }
 
 impl DataFile {
@@ -182,7 +192,7 @@ impl Files {
 
     /// Only reads fill the cache further, so that loading alone takes flat memory.
     fn has_room_for_new_runs(&self) -> bool {
-        const ROOM: u64 = 128 << 20;
+        const ROOM: u64 = 32 << 20;
         self.cache.weight() < ROOM
     }
 

@@ -7,9 +7,13 @@ use arrow::buffer::{BooleanBuffer, NullBuffer};
 use bytes::{Buf, BufMut};
 
 use super::bits::{pack, unpack, width_of};
+use crate::arrays::vectorised;
 
 /// Values in a `DELTA_BINARY_PACKED` block, which is also its only miniblock. Readers go fastest through long ones.
 const DELTA_BLOCK: usize = 256;
+
+/// Room after decoded values, so that their reader can pad them without moving them.
+const SPARE: usize = 8;
 
 fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {
@@ -88,15 +92,18 @@ pub fn put_deltas<T: Copy + Into<i64>>(out: &mut Vec<u8>, values: &[T], differen
     for (later, earlier) in values.get(1..).unwrap_or_default().chunks(DELTA_BLOCK).zip(values.chunks(DELTA_BLOCK)) {
         let (deltas, unused) = block.split_at_mut(later.len());
         unused.fill(0);
-        deltas
-            .iter_mut()
-            .zip(later.iter().zip(earlier))
-            .for_each(|(delta, (later, earlier))| *delta = difference(*later, *earlier).into() as u64);
-        let is_even = deltas.iter().fold(0, |differs, delta| differs | (delta ^ deltas[0])) == 0;
-        let least =
-            if is_even { deltas[0] as i64 } else { deltas.iter().map(|delta| *delta as i64).min().unwrap_or(0) };
-        deltas.iter_mut().for_each(|delta| *delta = delta.wrapping_sub(least as u64));
-        let width = width_of(deltas.iter().fold(0, |any, bits| any | bits));
+        let (least, greatest) = vectorised!({
+            let (mut least, mut greatest) = (i64::MAX, i64::MIN);
+            for at in 0..later.len().min(earlier.len()).min(deltas.len()) {
+                let delta: i64 = difference(later[at], earlier[at]).into();
+                (deltas[at], least, greatest) = (delta as u64, least.min(delta), greatest.max(delta));
+            }
+            for delta in deltas.iter_mut() {
+                *delta = delta.wrapping_sub(least as u64);
+            }
+            (least, greatest)
+        });
+        let width = width_of(greatest.abs_diff(least));
         put_zigzag(out, least);
         out.push(width as u8);
         pack(out, &block, width);
@@ -116,19 +123,14 @@ pub fn take_levels(bytes: &mut &[u8], rows: usize) -> Option<Option<NullBuffer>>
 }
 
 pub fn take_positions(mut bytes: &[u8], count: usize) -> Option<Vec<u32>> {
-    let (width, mut positions, mut wide) =
-        (usize::from(bytes.try_get_u8().ok()?), Vec::with_capacity(count + 8), [0; DELTA_BLOCK]);
-    while positions.len() < count {
+    let (width, mut positions) = (usize::from(bytes.try_get_u8().ok()?), vec![0; count + SPARE]);
+    let mut rest = &mut positions[..count.next_multiple_of(8)];
+    while !rest.is_empty() {
         let header = take_varint(&mut bytes)? as usize;
         if header & 1 == 0 {
-            let position = bytes.try_get_uint_le(width.div_ceil(8).min(4)).ok()? as u32;
-            positions.resize(count.min(positions.len() + header / 2), position);
-            continue;
-        }
-        for first in (0..header / 2 * 8).step_by(DELTA_BLOCK) {
-            let wide = &mut wide[..DELTA_BLOCK.min(header / 2 * 8 - first)];
-            unpack(&mut bytes, wide, width)?;
-            positions.extend(wide.iter().map(|position| *position as u32));
+            rest.split_off_mut(..header / 2)?.fill(bytes.try_get_uint_le(width.div_ceil(8).min(4)).ok()? as u32);
+        } else {
+            unpack(&mut bytes, rest.split_off_mut(..header / 2 * 8)?, width, (), |(), position| position as u32)?;
         }
     }
     positions.truncate(count);
@@ -136,24 +138,22 @@ pub fn take_positions(mut bytes: &[u8], count: usize) -> Option<Vec<u32>> {
 }
 
 /// Sums wrap in 64 bits, and `convert` may cut them to the column's.
-#[inline]
-pub fn take_deltas<T>(mut bytes: &[u8], count: usize, convert: impl Fn(i64) -> T) -> Option<Vec<T>> {
+pub fn take_deltas<T: Copy + Default>(mut bytes: &[u8], count: usize, convert: impl Fn(i64) -> T) -> Option<Vec<T>> {
     [DELTA_BLOCK, 1, count].iter().all(|number| take_varint(&mut bytes) == Some(*number as u64)).then_some(())?;
-    let (mut value, mut values, mut deltas) =
-        (take_zigzag(&mut bytes)?, Vec::with_capacity(count + 1), [0; DELTA_BLOCK]);
-    values.extend((count > 0).then(|| convert(value)));
-    while values.len() < count {
+    let mut value = take_zigzag(&mut bytes)?;
+    let packed = count.saturating_sub(1).next_multiple_of(DELTA_BLOCK);
+    let mut values = vec![T::default(); 1 + packed + SPARE];
+    values[0] = convert(value);
+    for block in values[1..=packed].chunks_mut(DELTA_BLOCK) {
         let (least, width) = (take_zigzag(&mut bytes)?, bytes.try_get_u8().ok()?);
-        unpack(&mut bytes, &mut deltas, width.into())?;
-        let deltas = &mut deltas[..DELTA_BLOCK.min(count - values.len())];
         // Two sums that don't wait for each other take half the time of one.
-        let (mut base, mut sum) = (value, 0i64);
-        for delta in deltas.iter_mut() {
-            (base, sum) = (base.wrapping_add(least), sum.wrapping_add(*delta as i64));
-            *delta = base.wrapping_add(sum) as u64;
-        }
+        let step = |(base, sum, least): &mut (i64, i64, i64), delta: u64| {
+            (*base, *sum) = (base.wrapping_add(*least), sum.wrapping_add(delta as i64));
+            convert(base.wrapping_add(*sum))
+        };
+        let (base, sum, _) = unpack(&mut bytes, block, width.into(), (value, 0, least), step)?;
         value = base.wrapping_add(sum);
-        values.extend(deltas.iter().map(|value| convert(*value as i64)));
     }
+    values.truncate(count);
     Some(values)
 }

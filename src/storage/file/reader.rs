@@ -15,7 +15,8 @@ use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader
 use parquet::arrow::push_decoder::ParquetPushDecoderBuilder;
 use parquet::file::metadata::ParquetMetaDataReader;
 
-use super::decode::{ChunkDecoder, is_ours};
+use super::decode::{ChunkPages, is_ours};
+use super::lazy::{LazyBatch, LazyBatches, LazyColumn};
 use super::prune::ColumnBounds;
 use super::{Block, CHECKSUM_SPAN, CHECKSUMS_KEY, DataFile, FORMAT_KEY, KEY_INDEX, NANS_KEY};
 use crate::arrays::{HashIndex, retype, retype_batch};
@@ -149,12 +150,8 @@ pub async fn read_row_group<F: Future<Output = Result<Vec<Bytes>>>>(
 }
 
 impl Block {
-    /// Decodes `columns`, which must ascend. Batches have about `batch_rows`, or those of a page.
-    async fn decoder(
-        &self,
-        columns: &[usize],
-        batch_rows: usize,
-    ) -> Result<Box<dyn Iterator<Item = Result<RecordBatch>> + Send>> {
+    /// Reads ascending `columns` as they are stored. Batches have about `batch_rows`, or those of a page.
+    pub async fn scan(&self, columns: &[usize], batch_rows: usize) -> Result<LazyBatches> {
         let metadata = &self.file.footer().await?.metadata;
         let (leaves, group) = (metadata.parquet_schema(), metadata.metadata().row_group(self.row_group));
         let schema = Arc::new(metadata.schema().project(columns)?);
@@ -170,7 +167,9 @@ impl Block {
             reader.ok_or_else(|| self.file.damaged("a row group is empty"))
         };
         if ours.is_empty() {
-            return Ok(Box::new(by_crate(batch_rows).await?.map(move |batch| Ok(retype_batch(&batch?, &schema)?))));
+            return Ok(Box::new(
+                by_crate(batch_rows).await?.map(move |batch| Ok(retype_batch(&batch?, &schema)?.into())),
+            ));
         }
         // The other columns are decoded whole, and cut where ours have their pages.
         let mut whole: Vec<Option<ArrayRef>> = vec![None; columns.len()];
@@ -184,22 +183,19 @@ impl Block {
         let decoders = ours
             .iter()
             .zip(fetched)
-            .map(|((_, (chunk, field)), bytes)| ChunkDecoder::new(chunk, bytes, field.data_type()));
+            .map(|((_, (chunk, field)), bytes)| ChunkPages::new(chunk, bytes, field.data_type()));
         let (mut decoders, mut start): (Vec<_>, _) = (decoders.try_collect()?, 0);
         let schema = Arc::clone(&schema);
         Ok(Box::new(std::iter::from_fn(move || {
             let pages: Result<Vec<_>> = decoders.iter_mut().map(Iterator::next).collect::<Option<_>>()?;
-            Some(pages.and_then(|pages| {
-                let (rows, mut pages) = (pages[0].len(), pages.into_iter());
-                let arrays = whole
-                    .iter()
-                    .filter_map(|whole| whole.as_ref().map(|it| it.slice(start, rows)).or_else(|| pages.next()));
-                let arrays = arrays
-                    .zip(schema.fields())
-                    .map(|(array, field)| retype(&array, field.data_type()))
-                    .try_collect()?;
+            Some(pages.map(|pages| {
+                let (rows, mut pages) = (pages[0].rows(), pages.into_iter().map(LazyColumn::Encoded));
+                let column = |whole: &Option<ArrayRef>| {
+                    whole.as_ref().map(|it| it.slice(start, rows).into()).or_else(|| pages.next())
+                };
+                let columns = whole.iter().filter_map(column).collect();
                 start += rows;
-                Ok(RecordBatch::try_new(Arc::clone(&schema), arrays)?)
+                LazyBatch { schema: Arc::clone(&schema), rows, columns }
             }))
         })))
     }
@@ -207,21 +203,6 @@ impl Block {
     /// The columns that its file has.
     pub async fn schema(&self) -> Result<&SchemaRef> {
         Ok(self.file.footer().await?.metadata.schema())
-    }
-
-    /// Reads ascending `columns` as they are stored.
-    pub async fn scan(
-        &self,
-        columns: &[usize],
-        batch_rows: usize,
-    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
-        let cut = move |batch: RecordBatch| {
-            let (rows, starts) = (batch.num_rows(), (0..batch.num_rows()).step_by(batch_rows));
-            starts.map(move |start| {
-                if rows <= batch_rows { batch.clone() } else { batch.slice(start, batch_rows.min(rows - start)) }
-            })
-        };
-        Ok(self.decoder(columns, batch_rows).await?.map_ok(cut).flatten_ok())
     }
 
     /// The index of the block's primary keys, from the cache or else from `build`.
@@ -241,7 +222,7 @@ impl Block {
             columns.iter().zip(&arrays).filter(|(_, array)| array.is_none()).map(|(column, _)| *column).collect();
         if !absent.is_empty() {
             let rows = self.file.footer().await?.metadata.metadata().row_group(self.row_group).num_rows();
-            let pages: Vec<_> = self.decoder(&absent, rows as usize).await?.try_collect()?;
+            let pages: Vec<_> = self.scan(&absent, rows as usize).await?.map(|page| page?.decode()).try_collect()?;
             let batch = concat_batches(
                 pages.first().ok_or_else(|| self.file.damaged("a row group is empty"))?.schema_ref(),
                 &pages,

@@ -8,9 +8,9 @@ use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef;
 use datafusion::execution::memory_pool::MemoryReservation;
 use futures::{Stream, TryStreamExt};
-use tokio::task::JoinHandle;
 
 use super::builder::FileBuilder;
+use super::sink::Upload;
 use super::{Block, DataFile, Files, encoding};
 use crate::arrays::{HashIndex, batch_bytes, compact_batch, retype_batch};
 use crate::catalog::Id;
@@ -51,7 +51,7 @@ pub struct PieceWriter {
     open: Option<FileBuilder>,
     written: Vec<Arc<DataFile>>,
     /// The previous file goes to the store while the next is encoded.
-    upload: Option<JoinHandle<Result<()>>>,
+    upload: Option<Upload>,
     memory: MemoryReservation,
 }
 
@@ -170,12 +170,11 @@ impl PieceWriter {
         }
         let open = match &mut self.open {
             Some(open) => open,
-            closed => closed.insert(FileBuilder::new(
-                self.files.new_id(),
-                &batches[0],
-                self.smallest,
-                (4 * draft.waiting_bytes).min(self.files.memory().writer_bytes() + draft.waiting_bytes),
-            )?),
+            None if self.files.read_only => {
+                let problem = "this needs more memory than the limit allows a read-only database";
+                return Err(Error::new(ErrorKind::Limit, problem));
+            }
+            closed => closed.insert(FileBuilder::new(&self.files, &batches[0], self.smallest)?),
         };
         let (row_group, bytes_before) = (open.blocks(), open.bytes());
         open.add_block(&batches)?;
@@ -199,21 +198,10 @@ impl PieceWriter {
 
     async fn close_file(&mut self) -> Result<()> {
         let Some(open) = self.open.take() else { return Ok(()) };
-        if self.files.read_only {
-            return Err(Error::new(
-                ErrorKind::Limit,
-                "this needs more memory than the limit allows a read-only database",
-            ));
-        }
-        let (info, mut bytes) = open.finish()?;
-        if self.files.store().is_memory() {
-            bytes.shrink_to_fit();
-        }
+        let (file, upload) = open.finish()?;
+        self.written.push(file);
         self.await_upload().await?;
-        let file = self.files.handle(info);
-        self.written.push(Arc::clone(&file));
-        // The task outlives a cancelled statement and holds the file, which is then deleted after it exists.
-        self.upload = Some(tokio::spawn(async move { file.files.store().put(&file.name(), bytes.into()).await }));
+        self.upload = Some(upload);
         Ok(())
     }
 
