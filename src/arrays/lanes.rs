@@ -9,6 +9,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f64x8, i64x8, mask64x8, u8x64};
 
 /// Compiles an expression for each width of vector. Only what is inlined into it gains, so it should hold plain loops.
+/// Their totals must be declared inside it, or they are kept in memory and added one at a time.
 macro_rules! vectorised {
     ($work:expr) => {
         fearless_simd::dispatch!(fearless_simd::Level::new(), _ => $work)

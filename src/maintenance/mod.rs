@@ -30,7 +30,7 @@ use crate::write::Engine;
 /// With no commit for this long, the database is idle. It is also the wait before a retry.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 /// The least time between passes, so that a stream of commits is handled in groups.
-const PAUSE: Duration = Duration::from_millis(20);
+const PAUSE: Duration = Duration::from_millis(5);
 
 /// How often retentions are applied.
 const RETENTION_PERIOD: Duration = Duration::from_secs(10);

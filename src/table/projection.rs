@@ -76,7 +76,7 @@ impl Projection {
 
     /// The column at `at`, for all rows or those that are `kept`.
     pub(super) fn column(&self, at: usize, stored: &mut LazyBatch, kept: Option<&FilterPredicate>) -> Result<ArrayRef> {
-        let values = self.position_in(&stored.schema, at).map(|position| stored.column(position)?.expand(kept));
+        let values = self.position_in(&stored.schema, at).map(|position| stored.values(position, kept));
         self.complete(at, values.transpose()?.as_ref(), kept.map_or(stored.rows, FilterPredicate::count))
     }
 

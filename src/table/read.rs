@@ -103,7 +103,7 @@ impl Stored {
     /// With `dead`, the last column has the rows' ids.
     fn new(place: Place, mut rows: LazyBatch, dead: Option<&RowSet>) -> Result<Self> {
         let Some(dead) = dead else { return Ok(Self { place, rows, live: None }) };
-        let ids = rows.column(rows.schema.fields().len() - 1)?.expand(None)?;
+        let ids = rows.values(rows.schema.fields().len() - 1, None)?;
         let is_dead = dead.contains_each(ids.as_primitive::<UInt64Type>().values());
         Ok(Self { place, rows, live: (is_dead.count_set_bits() > 0).then(|| !&is_dead) })
     }

@@ -200,9 +200,12 @@ impl Coder {
         if let CodeRange { base: Some(base), size } = self.range {
             // A distance outside 1..size makes one of these negative, and this needs no comparisons.
             let outside = |distance: i64| distance.wrapping_sub(1) | (size as i64 - 1).wrapping_sub(distance);
-            let mut any = 0;
-            vectorised!(for value in values {
-                any |= outside(value.wrapping_sub(base));
+            let any = vectorised!({
+                let mut any = 0;
+                for value in values {
+                    any |= outside(value.wrapping_sub(base));
+                }
+                any
             });
             if any >= 0 {
                 return Some(base);

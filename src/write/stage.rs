@@ -8,7 +8,6 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, UInt64Array};
 use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef;
-use datafusion::common::runtime::SpawnedTask;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
@@ -25,8 +24,6 @@ use crate::view::{CompiledView, Intake, LOG_RUN_BYTES, RunBuilder};
 /// An insert of up to this much goes in the log instead of in files.
 const LOG_ROW_BYTES: usize = 1 << 20;
 const CHANNEL_BATCHES: usize = 8;
-/// A small insert gets through about this many views in the time that it takes to wake another thread.
-const VIEWS_WHILE_WAKING: usize = 2;
 
 pub(super) type Builders = Vec<(Id, RunBuilder)>;
 
@@ -137,33 +134,15 @@ impl Job {
         if batches.is_empty() {
             return Ok(Vec::new());
         }
-        let (table, mut parts, mut segments) = (&self.stager.table, Vec::new(), Vec::new());
+        let (table, mut parts) = (&self.stager.table, Vec::new());
         for (segment, rows) in split_by_segment(table, concat_batches(&table.schema, batches)?)? {
             let rows = self.stager.numbered(&rows)?;
-            segments.push((segment, rows.clone()));
+            push(&mut self.builders, segment, &rows).await?;
             for (place, rows) in self.stager.placed(segment, rows)? {
                 parts.push(Piece::in_memory(place, Role::PART, compact_batch(&rows)?));
             }
         }
-        let aggregate = |mut builders: Builders| {
-            let segments = segments.clone();
-            async move {
-                for (segment, rows) in &segments {
-                    push(&mut builders, *segment, rows).await?;
-                }
-                finish(builders, LOG_ROW_BYTES).await
-            }
-        };
-        let shared = if self.view_workers > 1 { self.builders.len().saturating_sub(VIEWS_WHILE_WAKING) / 2 } else { 0 };
-        let helper = (shared > 0).then(|| {
-            let helper = SpawnedTask::spawn(aggregate(self.builders.split_off(self.builders.len() - shared)));
-            share_woken();
-            helper
-        });
-        let mut staged = aggregate(self.builders).await?;
-        if let Some(helper) = helper {
-            staged.extend(helper.join().await??);
-        }
+        let mut staged = finish(self.builders, LOG_ROW_BYTES).await?;
         staged.push((table.id, parts));
         Ok(staged)
     }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use runfold::arrow::array::{Float64Array, RecordBatch};
 use runfold::{Builder, Database, DiskCall, DiskHook, ErrorKind, Location};
 
 use crate::support::*;
@@ -174,6 +175,36 @@ async fn each_call_fails_after_it_takes_effect() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_process_dies_at_each_call() {
     fail_every_call(Fault::Crash).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_file_that_is_written_in_portions_survives_a_fault_at_each_call() {
+    const ROWS: i64 = 400_000;
+    let template = tempfile::tempdir().unwrap();
+    let db = Database::open(template.path()).await.unwrap();
+    run(&db, "CREATE TABLE t (x DOUBLE)").await;
+    db.close().await.unwrap();
+    let values = Arc::new(Float64Array::from_iter_values((0..ROWS).map(|row| row as f64)));
+    let rows = RecordBatch::try_from_iter([("x", values as _)]).unwrap();
+    for (at, fault) in (0..).flat_map(|at| [Fault::Before, Fault::After, Fault::Crash].map(|fault| (at, fault))) {
+        let (folder, plan, after_power_cut) =
+            (copy_of(template.path()), Plan::new(fault, at), tempfile::tempdir().unwrap());
+        let root = folder.path().canonicalize().unwrap();
+        let (hook, synced) = faulty_disk(&root, &plan);
+        let Ok(db) = Database::builder().disk_hook(hook).open(&root).await else { continue };
+        let acknowledged = db.append("t", vec![rows.clone()]).await.is_ok();
+        synced.lock().unwrap().restore(&root, after_power_cut.path());
+        let _ = db.close().await;
+        for image in [&root, after_power_cut.path()] {
+            let db = Database::open(image).await.unwrap_or_else(|error| panic!("{plan:?}: {error}"));
+            let sum = number(&db, "SELECT coalesce(sum(x), 0)::BIGINT FROM t").await;
+            assert!(sum == ROWS * (ROWS - 1) / 2 || (sum == 0 && !acknowledged), "{plan:?}: {sum}");
+            assert_eq!(files_in(&image.join("data")).len(), usize::from(sum > 0), "{plan:?}");
+        }
+        if !plan.struck() {
+            return assert!(at > 8 && acknowledged, "{plan:?}");
+        }
+    }
 }
 
 /// A keyed and partitioned table, with rows in files and in the log.

@@ -159,6 +159,15 @@ async fn filters_inside_a_scan_keep_the_rows_that_they_would_above_it() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn doubles_keep_their_rows_when_a_filter_drops_few() {
+    let db = Database::in_memory().await.unwrap();
+    let insert = "INSERT INTO t SELECT i, i, i, nullif(i, 50001) FROM generate_series(1, 99999) AS i";
+    run(&db, &format!("CREATE TABLE t (i INT, x DOUBLE NOT NULL, y DOUBLE, z DOUBLE); {insert}")).await;
+    let query = "SELECT count(*), sum(abs(x - i) + abs(y - i) + abs(z - i)), count(z) FROM t WHERE i % 50 <> 0";
+    assert_eq!(run(&db, &format!("{ONE_PARTITION}; {query}")).await, ["98000 0.0 97999"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_deleted_value_in_a_dictionary_does_not_fail_a_filter() {
     let db = Database::in_memory().await.unwrap();
     let insert = "INSERT INTO t SELECT CASE WHEN i % 100 = 0 THEN 'none' ELSE (i % 4)::TEXT END FROM generate_series(1, 99999) AS i";

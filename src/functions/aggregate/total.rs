@@ -53,9 +53,13 @@ impl Addend for Int64Type {
     fn quick_sum(values: &Int64Array) -> Option<i64> {
         // Fewer than 2^16 values within ±2^47 can't wrap.
         const BOUND: i64 = 1 << 47;
-        let (list, mut sum, mut spread): (&[i64], _, _) = (values.values(), 0i64, 0);
-        vectorised!(for value in list {
-            (sum, spread) = (sum.wrapping_add(*value), spread | value.wrapping_add(BOUND));
+        let list: &[i64] = values.values();
+        let (sum, spread) = vectorised!({
+            let (mut sum, mut spread) = (0i64, 0);
+            for value in list {
+                (sum, spread) = (sum.wrapping_add(*value), spread | value.wrapping_add(BOUND));
+            }
+            (sum, spread)
         });
         let safe = (0..2 * BOUND).contains(&spread) && values.len() < 1 << 16;
         safe.then(|| {

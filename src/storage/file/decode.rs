@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Decimal128Array, Float64Array, Int32Array, Int64Array, StringViewBuilder, UInt32Array};
+use arrow::array::{
+    ArrayRef, Decimal128Array, FixedSizeBinaryArray, Float64Array, Int32Array, Int64Array, StringViewBuilder,
+    UInt32Array,
+};
 use arrow::buffer::NullBuffer;
+use arrow::compute::FilterPredicate;
 use arrow::datatypes::DataType;
 use bytes::{Buf, Bytes};
 use parquet::basic::{Compression, Encoding, Type};
@@ -106,6 +110,18 @@ impl EncodedPage {
 
     pub fn dictionary(&self) -> Option<&ArrayRef> {
         self.chunk.dictionary.as_ref()
+    }
+
+    /// Copies long stretches of plain doubles straight from the page. `None` if that would save nothing.
+    pub fn decode_kept(&self, kept: &FilterPredicate) -> Option<ArrayRef> {
+        let (rows, page) = (self.rows(), self.page.buffer());
+        let is_plain = self.chunk.data_type == DataType::Float64 && self.dictionary().is_none();
+        // Below this share, Arrow copies value by value. With all of them, it would keep the whole block's bytes.
+        (is_plain && (rows * 5 / 6 + 1..rows).contains(&kept.count())).then_some(())?;
+        let mut bytes = &page[..];
+        (!self.chunk.has_levels || take_levels(&mut bytes, rows)?.is_none()).then_some(())?;
+        let unaligned = FixedSizeBinaryArray::try_new(8, page.slice_ref(bytes).into(), None).ok()?;
+        retype(&kept.filter(&unaligned).ok()?, &DataType::Float64).ok()
     }
 
     pub fn decode(&self) -> Result<Coded> {

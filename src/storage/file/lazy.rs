@@ -18,18 +18,6 @@ pub struct Coded {
     pub positions: Option<UInt32Array>,
 }
 
-impl Coded {
-    /// The value of each row, or of each that is `kept`.
-    pub fn expand(&self, kept: Option<&FilterPredicate>) -> Result<ArrayRef> {
-        Ok(match (&self.positions, kept) {
-            (None, None) => Arc::clone(&self.values),
-            (None, Some(kept)) => kept.filter(&self.values)?,
-            (Some(positions), None) => take(&self.values, positions, None)?,
-            (Some(positions), Some(kept)) => take(&self.values, &kept.filter(positions)?, None)?,
-        })
-    }
-}
-
 pub(super) enum LazyColumn {
     Encoded(EncodedPage),
     Decoded(Coded),
@@ -74,10 +62,26 @@ impl LazyBatch {
         Ok(coded)
     }
 
+    /// A column's value for each row, or for each that is `kept`.
+    pub fn values(&mut self, column: usize, kept: Option<&FilterPredicate>) -> Result<ArrayRef> {
+        if let (LazyColumn::Encoded(page), Some(kept)) = (&self.columns[column], kept)
+            && let Some(values) = page.decode_kept(kept)
+        {
+            return Ok(values);
+        }
+        let Coded { values, positions } = self.column(column)?;
+        Ok(match (positions, kept) {
+            (None, None) => values,
+            (None, Some(kept)) => kept.filter(&values)?,
+            (Some(positions), None) => take(&values, &positions, None)?,
+            (Some(positions), Some(kept)) => take(&values, &kept.filter(&positions)?, None)?,
+        })
+    }
+
     pub fn decode(mut self) -> Result<RecordBatch> {
         let schema = Arc::clone(&self.schema);
         let columns = (0..self.columns.len())
-            .map(|at| Ok(retype(&self.column(at)?.expand(None)?, schema.field(at).data_type())?))
+            .map(|at| Ok(retype(&self.values(at, None)?, schema.field(at).data_type())?))
             .try_collect::<_, _, crate::Error>()?;
         Ok(batch_of(&schema, columns, self.rows)?)
     }
