@@ -6,7 +6,7 @@ use runfold::arrow::datatypes::DataType;
 use runfold::arrow::util::display::{ArrayFormatter, FormatOptions};
 
 fn can_write(column: &ArrayRef) -> bool {
-    ArrayFormatter::try_new(column, &FormatOptions::new())
+    ArrayFormatter::try_new(column, &FormatOptions::new().with_display_error(false))
         .is_ok_and(|formatter| (0..column.len()).all(|row| formatter.value(row).try_to_string().is_ok()))
 }
 
