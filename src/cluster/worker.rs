@@ -8,7 +8,7 @@ use arrow::array::{LargeBinaryArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use datafusion::execution::memory_pool::GreedyMemoryPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
+use datafusion::execution::{SessionState, TaskContext};
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion_proto::bytes::physical_plan_from_bytes_with_extension_codec;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -40,7 +40,7 @@ impl Worker {
     pub fn new(memory_limit: Option<usize>) -> Result<Self> {
         let pool = Arc::new(GreedyMemoryPool::new(memory_limit.unwrap_or_else(memory::default_limit)));
         let runtime = RuntimeEnvBuilder::new().with_memory_pool(pool).build_arc()?;
-        let state = dialect::session_state(SessionStateBuilder::new(), runtime, 1)?;
+        let state = dialect::session_state(dialect::planning(), runtime, 1)?;
         Ok(Self { views: Views::new(state), zones: Mutex::default(), stores: Mutex::default() })
     }
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use datafusion::execution::FunctionRegistry;
 use datafusion::execution::memory_pool::GreedyMemoryPool;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
-use datafusion::execution::{FunctionRegistry, SessionStateBuilder};
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 use object_store::ObjectStore;
 
@@ -17,7 +17,7 @@ use crate::functions::aggregate::is_builtin;
 use crate::maintenance::WallClock;
 use crate::memory::{self, MIN_LIMIT, Memory};
 use crate::provider::Shared;
-use crate::sql::{Planner, register_maintenance_functions};
+use crate::sql::{Planner, register_maintenance_functions, sparing_small_reads};
 use crate::storage::{DiskHook, Location, Options, Storage};
 use crate::table::FilterInScan;
 use crate::view::Views;
@@ -165,7 +165,8 @@ impl Builder {
             }
             (Some(_), _) => refuse!("with an object store, the location is a prefix in it"),
         };
-        let (planning, workers) = (SessionStateBuilder::new().with_query_planner(Arc::new(Planner)), None);
+        let (planning, workers) =
+            (sparing_small_reads(dialect::planning()).with_query_planner(Arc::new(Planner)), None);
         #[cfg(feature = "cluster")]
         let (planning, workers) = match self.connect(&location).await? {
             Some(cluster) => (cluster.plan_with(planning), Some(cluster as _)),

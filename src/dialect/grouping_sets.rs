@@ -25,7 +25,7 @@ pub fn may_claim_order(session: &dyn Session) -> bool {
     session.physical_optimizers().iter().any(|rule| rule.name() == ForgetBeforeGroupingSets.name())
 }
 
-/// It must be the first rule.
+/// It must come before DataFusion's rules.
 #[derive(Debug)]
 pub(super) struct ForgetBeforeGroupingSets;
 

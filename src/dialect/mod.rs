@@ -37,7 +37,7 @@ pub use self::parse::{
     parse_on_conflict, parse_query,
 };
 pub use self::semantics::{FloatKeys, WholeRowDistinctOn};
-pub use self::state::{CATALOG, REWRITE_OPTION, SCHEMA, in_zone, session_state, set_option};
+pub use self::state::{CATALOG, REWRITE_OPTION, SCHEMA, in_zone, planning, session_state, set_option};
 pub use self::syntax::keep_digits;
 use crate::arrays::batch_of;
 use crate::catalog::QueryText;

@@ -32,7 +32,23 @@ pub(super) static ANALYZER: LazyLock<Analyzer> = LazyLock::new(|| {
     Analyzer::with_rules(rules)
 });
 
-/// Finishes a builder that may already hold a query planner.
+/// A builder with the dialect's rules.
+pub fn planning() -> SessionStateBuilder {
+    let mut optimizer = Optimizer::new().rules;
+    optimizer
+        .iter_mut()
+        .filter(|rule| rule.name() == DistinctToGroupBy.name())
+        .for_each(|rule| *rule = Arc::new(DistinctToGroupBy));
+    optimizer.push(Arc::new(FloatKeys));
+    let mut physical = PhysicalOptimizer::new().rules;
+    physical.insert(0, Arc::new(ForgetBeforeGroupingSets));
+    SessionStateBuilder::new()
+        .with_analyzer_rules(ANALYZER.rules.clone())
+        .with_optimizer_rules(optimizer)
+        .with_physical_optimizer_rules(physical)
+}
+
+/// Finishes what [`planning`] began.
 pub fn session_state(
     builder: SessionStateBuilder,
     runtime: Arc<RuntimeEnv>,
@@ -51,21 +67,10 @@ pub fn session_state(
         .set_str(ZONE_OPTION, UTC)
         // A small view then runs on the caller's task, with no repartitioning.
         .set_bool("datafusion.execution.use_row_number_estimates_to_optimize_partitioning", true);
-    let mut optimizer = Optimizer::new().rules;
-    optimizer
-        .iter_mut()
-        .filter(|rule| rule.name() == DistinctToGroupBy.name())
-        .for_each(|rule| *rule = Arc::new(DistinctToGroupBy));
-    optimizer.push(Arc::new(FloatKeys));
-    let mut physical = PhysicalOptimizer::new().rules;
-    physical.insert(0, Arc::new(ForgetBeforeGroupingSets));
     let mut builder = builder
         .with_config(config.clone())
         .with_runtime_env(runtime)
         .with_default_features()
-        .with_analyzer_rules(ANALYZER.rules.clone())
-        .with_optimizer_rules(optimizer)
-        .with_physical_optimizer_rules(physical)
         .with_type_planner(Arc::new(Microseconds(UTC.into())));
     for function in builder.table_functions().iter_mut().flat_map(|functions| functions.values_mut()) {
         *function = Arc::new(TableFunction::new(function.name().to_owned(), Arc::new(AnyWidth(Arc::clone(function)))));

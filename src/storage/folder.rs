@@ -15,6 +15,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::layout::UNFINISHED;
+use super::resident::{open_resident, read_after};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A kind of change to the local disk.
@@ -165,18 +166,14 @@ impl Folder {
         Ok(absent_as_none(read).map_err(|error| failure(&path, error))?.map(|_| bytes))
     }
 
-    /// Unlike `object_store`, it does not clear its buffers first, which takes a twentieth of a scan.
     pub fn read_ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Option<Vec<Bytes>>> {
         let path = self.root.join(name);
-        let read = |mut file: &File, range: &Range<u64>| {
-            let length = range.end - range.start;
-            let mut bytes = Vec::with_capacity(length as usize);
-            file.seek(SeekFrom::Start(range.start))?;
-            let is_whole = file.take(length).read_to_end(&mut bytes)? as u64 == length;
-            if is_whole { Ok(bytes.into()) } else { Err(io::Error::from(io::ErrorKind::UnexpectedEof)) }
-        };
-        let parts = File::open(&path).and_then(|file| ranges.iter().map(|range| read(&file, range)).collect());
-        absent_as_none(parts).map_err(|error| failure(&path, error))
+        let read = |file: File| ranges.iter().map(|range| read_after(&[], &file, range).map(Bytes::from)).collect();
+        absent_as_none(File::open(&path).and_then(read)).map_err(|error| failure(&path, error))
+    }
+
+    pub fn open_resident(&self, name: &str, ranges: &[Range<u64>]) -> Option<File> {
+        open_resident(&self.root.join(name), ranges)
     }
 
     /// The entries of a subfolder, with their sizes. Empty if it does not exist.

@@ -18,6 +18,7 @@ mod location;
 mod log;
 mod open;
 mod piece;
+mod resident;
 mod row_set;
 mod snapshot;
 mod store;

@@ -69,6 +69,10 @@ impl FinalAggregateExec {
         }
     }
 
+    pub fn estimated_groups(&self) -> usize {
+        self.estimated_groups
+    }
+
     fn states(&self, partition: usize, context: &Arc<TaskContext>) -> Result<Batches> {
         let segments = if self.across_segments {
             0..self.input.output_partitioning().partition_count()

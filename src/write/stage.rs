@@ -24,6 +24,8 @@ use crate::view::{CompiledView, Intake, LOG_RUN_BYTES, RunBuilder};
 /// An insert of up to this much goes in the log instead of in files.
 const LOG_ROW_BYTES: usize = 1 << 20;
 const CHANNEL_BATCHES: usize = 8;
+/// Batches are joined up to about this size before they are divided among segments.
+const GATHER_BYTES: usize = 2 << 20;
 
 pub(super) type Builders = Vec<(Id, RunBuilder)>;
 
@@ -147,7 +149,9 @@ impl Job {
         Ok(staged)
     }
 
-    async fn run_large(self, mut input: Batches, log_bytes: usize) -> Result<Staged> {
+    async fn run_large(self, input: Batches, log_bytes: usize) -> Result<Staged> {
+        // Cut, so that budgets are checked often and workers overlap.
+        let mut input = input.map_ok(|batch| stream::iter(cut(batch, BATCH_ROWS).map(Ok))).try_flatten().boxed().fuse();
         let Self { stager, mut builders, view_workers } = self;
         let (sender, mut receiver) = mpsc::channel::<(u16, RecordBatch)>(CHANNEL_BATCHES);
         let (placer, mut senders) = (Arc::clone(&stager), vec![sender]);
@@ -174,25 +178,38 @@ impl Job {
             }));
         }
         workers.push(Box::pin(async move {
-            while let Some(batch) = input.try_next().await? {
-                // Cut, so that budgets are checked often and workers overlap.
-                for batch in cut(batch, BATCH_ROWS) {
-                    for (segment, rows) in split_by_segment(&stager.table, batch)? {
-                        let rows = (segment, stager.numbered(&rows)?);
-                        for sender in &senders {
-                            if sender.send(rows.clone()).await.is_err() {
-                                // That worker has failed, and its error is the one to report.
-                                return Ok(Vec::new());
-                            }
+            // Each segment should get about a batch's worth.
+            let enough = BATCH_ROWS * usize::from(stager.table.segments - 1);
+            while let Some(batch) = gathered(&mut input, enough).await? {
+                for (segment, rows) in split_by_segment(&stager.table, batch)? {
+                    let rows = (segment, stager.numbered(&rows)?);
+                    for sender in &senders {
+                        if sender.send(rows.clone()).await.is_err() {
+                            // That worker has failed, and its error is the one to report.
+                            return Ok(Vec::new());
                         }
-                        share_woken();
                     }
+                    share_woken();
                 }
             }
             Ok(Vec::new())
         }));
         Ok(all_of(workers).await?.concat())
     }
+}
+
+/// The next batches as one: enough to have more than `rows`, unless they get large or end first.
+async fn gathered(input: &mut stream::Fuse<Batches>, rows: usize) -> Result<Option<RecordBatch>> {
+    let (mut batches, mut held_rows, mut held_bytes) = (Vec::new(), 0, 0);
+    while let Some(batch) = input.try_next().await? {
+        held_rows += batch.num_rows();
+        held_bytes += if held_rows > rows { 0 } else { batch_bytes(&batch) };
+        batches.push(batch);
+        if held_rows > rows || held_bytes >= GATHER_BYTES {
+            break;
+        }
+    }
+    Ok(batches.first().map(|first| concat_batches(first.schema_ref(), &batches)).transpose()?)
 }
 
 async fn receive<T>(receiver: &mut mpsc::Receiver<T>) -> Option<T> {

@@ -49,6 +49,27 @@ async fn damage_to_any_file_is_an_error_that_names_it() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_scan_notices_damage_anywhere_in_a_long_column() {
+    let (folder, query) = (tempfile::tempdir().unwrap(), "SELECT count(*), sum(x), sum(i) FROM t WHERE i <> 0");
+    let db = Database::open(folder.path()).await.unwrap();
+    let rows = "SELECT i::DOUBLE AS x, i * i * i % 1000000007 AS i FROM generate_series(1, 120000) AS i";
+    run(&db, &format!("SET datafusion.execution.target_partitions = 1; CREATE TABLE t AS {rows}")).await;
+    assert_eq!(run(&db, query).await, run(&db, &query.replace("FROM t", &format!("FROM ({rows})"))).await);
+    let [file] = &files_in(&folder.path().join("data"))[..] else { panic!("expected one file") };
+    let bytes = std::fs::read(file).unwrap();
+    // The database stays open, so the footer has been read already.
+    for at in (0..bytes.len() * 9 / 10).step_by(60_000) {
+        let flipped = [&bytes[..at], &[bytes[at] ^ 1], &bytes[at + 1..]].concat();
+        for version in [&flipped[..], &bytes[..at]] {
+            std::fs::write(file, version).unwrap();
+            let error = error(&db, query).await;
+            assert_eq!(error.kind(), ErrorKind::Damaged, "at {at}: {error}");
+            assert_mentions(error, file.file_name().unwrap().to_str().unwrap());
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_torn_last_record_is_dropped() {
     let folder = tempfile::tempdir().unwrap();
     let db = Database::open(folder.path()).await.unwrap();

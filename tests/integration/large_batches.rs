@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use rand::prelude::*;
-use runfold::Database;
 use runfold::arrow::array::{
     ArrayRef, Decimal128Array, Float64Array, Int32Array, Int64Array, RecordBatch, StringViewArray, UInt64Array,
 };
@@ -11,6 +10,7 @@ use runfold::arrow::compute::{cast, concat_batches};
 use runfold::arrow::datatypes::{DataType, TimeUnit};
 use runfold::datafusion::datasource::MemTable;
 use runfold::datafusion::prelude::SessionContext;
+use runfold::{Database, Location};
 
 use crate::support::{assert_mentions, assert_sound, batches, error, joined, number, rounds, run};
 
@@ -70,11 +70,14 @@ async fn rows_bounds_and_groups_are_those_of_the_input() {
             input.extend(std::iter::repeat_n(batch, rng.random_range(1..3)));
             count += size as i64;
         }
-        let (db, stock) = (Database::in_memory().await.unwrap(), SessionContext::new());
+        // Files in a folder are read a little at a time, and segments gather their rows from several batches.
+        let folder = tempfile::tempdir().unwrap();
+        let location = if seed % 2 == 0 { Location::Memory } else { Location::Folder(folder.path().into()) };
+        let (db, stock) = (Database::open(location).await.unwrap(), SessionContext::new());
         stock
             .register_table("t", Arc::new(MemTable::try_new(input[0].schema(), vec![input.clone()]).unwrap()))
             .unwrap();
-        run(&db, TABLE).await;
+        run(&db, &format!("{TABLE} {}", if seed % 3 == 2 { "DISTRIBUTED BY (i)" } else { "" })).await;
         let mut pairs = Vec::new();
         for view in 0..6 {
             let keys = COLUMNS.choose_multiple(&mut rng, 1 + view / 2).copied().collect::<Vec<_>>().join(", ");
@@ -167,6 +170,27 @@ async fn doubles_keep_their_rows_when_a_filter_drops_few() {
     assert_eq!(run(&db, &format!("{ONE_PARTITION}; {query}")).await, ["98000 0.0 97999"]);
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test(flavor = "multi_thread")]
+async fn stalled_scans_hold_few_files_open() {
+    use futures::TryStreamExt;
+    let folder = tempfile::tempdir().unwrap();
+    let (db, data) = (Database::open(folder.path()).await.unwrap(), folder.path().canonicalize().unwrap().join("data"));
+    let rows = "SELECT i::DOUBLE AS x FROM generate_series(1, 100000) AS i";
+    run(&db, &format!("{ONE_PARTITION}; CREATE TABLE t AS {rows}")).await;
+    let mut scans = Vec::new();
+    for _ in 0..150 {
+        let mut scan = db.sql("SELECT x FROM t").await.unwrap().execute_stream().await.unwrap();
+        scans.push((scan.try_next().await.unwrap().unwrap().num_rows(), scan));
+    }
+    let open = std::fs::read_dir("/proc/self/fd").unwrap().flatten().flat_map(|entry| entry.path().read_link());
+    assert!(open.filter(|path| path.starts_with(&data)).count() <= 64);
+    for (first, rest) in scans {
+        let rest: Vec<RecordBatch> = rest.try_collect().await.unwrap();
+        assert_eq!(first + rest.iter().map(RecordBatch::num_rows).sum::<usize>(), 100_000);
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_deleted_value_in_a_dictionary_does_not_fail_a_filter() {
     let db = Database::in_memory().await.unwrap();
@@ -181,7 +205,7 @@ async fn a_deleted_value_in_a_dictionary_does_not_fail_a_filter() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn keys_are_unique_across_the_chunks_of_several_inputs() {
-    let db = Database::builder().memory_limit(64 << 20).open(runfold::Location::Memory).await.unwrap();
+    let db = Database::builder().memory_limit(64 << 20).open(Location::Memory).await.unwrap();
     let insert = |second_start: i64| {
         format!(
             "INSERT INTO t SELECT * FROM generate_series(1, 200000) UNION ALL SELECT * FROM generate_series({second_start}, 300000)"

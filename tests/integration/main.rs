@@ -21,6 +21,7 @@ mod rewrite;
 #[cfg(feature = "server")]
 mod server;
 mod shell;
+mod small_reads;
 mod sql_files;
 mod stored;
 mod support;

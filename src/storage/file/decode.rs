@@ -9,7 +9,7 @@ use arrow::array::{
 use arrow::buffer::NullBuffer;
 use arrow::compute::FilterPredicate;
 use arrow::datatypes::DataType;
-use bytes::{Buf, Bytes};
+use bytes::Buf;
 use parquet::basic::{Compression, Encoding, Type};
 use parquet::column::page::Page;
 use parquet::file::metadata::ColumnChunkMetaData;
@@ -17,6 +17,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::lazy::Coded;
 use super::pages::{take_deltas, take_levels, take_positions};
+use super::window::Window;
 use crate::arrays::retype;
 use crate::error::{Error, Result};
 
@@ -33,7 +34,7 @@ pub fn is_ours(chunk: &ColumnChunkMetaData, data_type: &DataType) -> bool {
 
 /// The chunks of a block have their pages at the same rows.
 pub struct ChunkPages {
-    pages: SerializedPageReader<Bytes>,
+    pages: SerializedPageReader<Window>,
     chunk: Arc<Chunk>,
 }
 
@@ -78,12 +79,8 @@ fn spread<T: Copy + Default>(mut values: Vec<T>, nulls: Option<&NullBuffer>) -> 
 }
 
 impl ChunkPages {
-    /// `bytes` are the chunk's own.
-    pub fn new(metadata: &ColumnChunkMetaData, bytes: Bytes, data_type: &DataType) -> Result<Self> {
-        let start = metadata.byte_range().0 as i64;
-        let moved = metadata.clone().into_builder().set_data_page_offset(metadata.data_page_offset() - start);
-        let moved = moved.set_dictionary_page_offset(metadata.dictionary_page_offset().map(|_| 0)).build()?;
-        let mut pages = SerializedPageReader::new(Arc::new(bytes), &moved, metadata.num_values() as usize, None)?;
+    pub fn new(metadata: &ColumnChunkMetaData, bytes: Window, data_type: &DataType) -> Result<Self> {
+        let mut pages = SerializedPageReader::new(Arc::new(bytes), metadata, metadata.num_values() as usize, None)?;
         let has_levels = metadata.column_descr().max_def_level() > 0;
         let mut chunk = Chunk { data_type: data_type.clone(), has_levels, dictionary: None };
         if metadata.dictionary_page_offset().is_some() {

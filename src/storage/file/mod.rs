@@ -14,6 +14,7 @@ mod prune;
 mod reader;
 mod sink;
 mod text;
+mod window;
 mod writer;
 
 use std::collections::HashMap;
@@ -24,6 +25,7 @@ use arrow::array::ArrayRef;
 use datafusion::execution::memory_pool::MemoryReservation;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 pub use self::encoding::check_storable;
@@ -125,6 +127,8 @@ pub struct Files {
     /// Decoded columns of hot runs, and of the parts that upserts look into.
     cache: quick_cache::sync::Cache<CacheKey, ArrayRef, ArrayBytes>,
     cache_memory: Mutex<MemoryReservation>,
+    /// For the files that scans hold open. Without one, a block is read whole.
+    descriptors: Arc<Semaphore>,
 }
 
 impl Files {
@@ -134,6 +138,7 @@ impl Files {
 
     pub(super) fn tagging(store: Arc<Store>, memory: Memory, read_only: bool, tag: Option<u64>) -> Arc<Self> {
         const EXPECTED_ENTRIES: usize = 8192;
+        const MAX_HELD_OPEN: usize = 64;
         let cache = quick_cache::sync::Cache::with_weighter(EXPECTED_ENTRIES, memory.cache_bytes() as u64, ArrayBytes);
         let cache_memory = Mutex::new(memory.reserve("Runfold run cache"));
         Arc::new(Self {
@@ -145,6 +150,7 @@ impl Files {
             garbage: Garbage::default(),
             cache,
             cache_memory,
+            descriptors: Arc::new(Semaphore::new(MAX_HELD_OPEN)),
         })
     }
 

@@ -1,6 +1,7 @@
 //! Reading blocks. Every byte passes its checksum here before Parquet sees it.
 
 use std::collections::HashSet;
+use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -18,10 +19,12 @@ use parquet::file::metadata::ParquetMetaDataReader;
 use super::decode::{ChunkPages, is_ours};
 use super::lazy::{LazyBatch, LazyBatches, LazyColumn};
 use super::prune::ColumnBounds;
+use super::window::{Source, Window};
 use super::{Block, CHECKSUM_SPAN, CHECKSUMS_KEY, DataFile, FORMAT_KEY, KEY_INDEX, NANS_KEY};
 use crate::arrays::{HashIndex, retype, retype_batch};
 use crate::error::{Error, ErrorKind, Result};
 use crate::storage::layout::check_format;
+use crate::storage::resident::read_after;
 
 pub struct Footer {
     pub metadata: ArrowReaderMetadata,
@@ -100,24 +103,57 @@ impl DataFile {
         Ok(())
     }
 
-    async fn read_verified(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        let (footer, span) = (self.footer().await?, CHECKSUM_SPAN as u64);
-        let mut widened: Vec<Range<u64>> = ranges
-            .iter()
-            .map(|range| range.start / span * span..range.end.next_multiple_of(span).min(self.info.footer_start))
-            .collect();
+    /// The checksum spans that hold a range.
+    fn spans_of(&self, range: &Range<u64>) -> Range<u64> {
+        let span = CHECKSUM_SPAN as u64;
+        range.start / span * span..range.end.next_multiple_of(span).min(self.info.footer_start)
+    }
+
+    fn open_resident(&self, ranges: &[Range<u64>]) -> Option<File> {
+        self.files.store().local()?.open_resident(&self.name(), ranges)
+    }
+
+    /// `before`, and then the spans that hold `range`, which starts with one. The footer must have been read.
+    pub(super) fn read_on(&self, open: &File, before: &[u8], range: Range<u64>) -> Result<Bytes> {
+        let footer = self.footer.get().ok_or_else(|| Error::internal("a block was read before its footer"))?;
+        let bytes = read_after(before, open, &self.spans_of(&range)).map_err(|error| match error.kind() {
+            std::io::ErrorKind::UnexpectedEof => self.damaged("it is cut short"),
+            _ => Error::new(ErrorKind::Storage, format!("{}: {error}", self.files.store().describe(&self.name()))),
+        })?;
+        self.verify(footer, &self.spans_of(&range), &bytes[before.len()..]).map(|()| bytes.into())
+    }
+
+    async fn read_verified(&self, resident: Option<&File>, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let footer = self.footer().await?;
+        let mut widened = ranges.iter().map(|range| self.spans_of(range)).collect_vec();
         widened.sort_by_key(|range| range.start);
         widened.dedup_by(|next, previous| {
             (next.start <= previous.end).then(|| previous.end = previous.end.max(next.end)).is_some()
         });
-        let fetched = self.fetch(&widened).await?;
-        widened.iter().zip(&fetched).try_for_each(|(range, bytes)| self.verify(footer, range, bytes))?;
+        let fetched: Vec<Bytes> = match resident {
+            Some(open) => widened.iter().map(|range| self.read_on(open, &[], range.clone())).try_collect()?,
+            None => {
+                let fetched = self.fetch(&widened).await?;
+                widened.iter().zip(&fetched).try_for_each(|(range, bytes)| self.verify(footer, range, bytes))?;
+                fetched
+            }
+        };
         let cut = |range: &Range<u64>| {
             let holder = widened.partition_point(|wide| wide.start <= range.start) - 1;
             fetched[holder]
                 .slice((range.start - widened[holder].start) as usize..(range.end - widened[holder].start) as usize)
         };
         Ok(ranges.iter().map(cut).collect())
+    }
+
+    async fn windows(self: &Arc<Self>, chunks: Vec<Range<u64>>) -> Result<Vec<Window>> {
+        let (resident, firsts) = (self.open_resident(&chunks), chunks.iter().map(Window::first_of).collect_vec());
+        let may_stay_open = resident.is_some() && firsts != chunks;
+        let permit = may_stay_open.then(|| Arc::clone(&self.files.descriptors).try_acquire_owned().ok()).flatten();
+        let firsts = self.read_verified(resident.as_ref(), if permit.is_some() { &firsts } else { &chunks }).await?;
+        let source =
+            resident.zip(permit).map(|(open, _permit)| Arc::new(Source { file: Arc::clone(self), open, _permit }));
+        Ok(chunks.into_iter().zip(firsts).map(|(chunk, first)| Window::new(chunk, first, source.clone())).collect())
     }
 
     /// The whole file from the store, verified.
@@ -162,7 +198,9 @@ impl Block {
             chunks.enumerate().partition(|(_, (chunk, field))| is_ours(chunk, field.data_type()));
         let by_crate = async |batch_rows| {
             let mask = ProjectionMask::roots(leaves, others.iter().map(|(at, _)| columns[*at]));
-            let fetch = |ranges: Vec<Range<u64>>| async move { self.file.read_verified(&ranges).await };
+            let fetch = |ranges: Vec<Range<u64>>| async move {
+                self.file.read_verified(self.file.open_resident(&ranges).as_ref(), &ranges).await
+            };
             let reader = read_row_group(metadata.clone(), self.row_group, mask, batch_rows, fetch).await?;
             reader.ok_or_else(|| self.file.damaged("a row group is empty"))
         };
@@ -179,10 +217,10 @@ impl Block {
             }
         }
         let ranges = ours.iter().map(|(_, (chunk, _))| chunk.byte_range()).map(|(start, length)| start..start + length);
-        let fetched = self.file.read_verified(&ranges.collect_vec()).await?;
+        let windows = self.file.windows(ranges.collect()).await?;
         let decoders = ours
             .iter()
-            .zip(fetched)
+            .zip(windows)
             .map(|((_, (chunk, field)), bytes)| ChunkPages::new(chunk, bytes, field.data_type()));
         let (mut decoders, mut start): (Vec<_>, _) = (decoders.try_collect()?, 0);
         let schema = Arc::clone(&schema);
