@@ -48,6 +48,9 @@ pub fn ordinals(array: &ArrayRef) -> Result<ScalarBuffer<i64>, ArrowError> {
     }
     Ok(match array.data_type() {
         DataType::Int64 => array.as_primitive::<Int64Type>().values().clone(),
+        DataType::Timestamp(TimeUnit::Microsecond, _) => {
+            array.as_primitive::<TimestampMicrosecondType>().values().clone()
+        }
         DataType::Boolean => array.as_boolean().values().iter().map(i64::from).collect(),
         DataType::Int8 => widen::<Int8Type>(array, i64::from),
         DataType::Int16 => widen::<Int16Type>(array, i64::from),
@@ -73,6 +76,10 @@ pub fn from_ordinals(
     match data_type {
         DataType::Boolean => Ok(Arc::new(BooleanArray::from_unary(&ordinals, |value| value != 0))),
         DataType::UInt64 => Ok(Arc::new(ordinals.unary::<_, UInt64Type>(|value| (value ^ i64::MIN) as u64))),
+        DataType::Timestamp(TimeUnit::Microsecond, zone) => {
+            Ok(Arc::new(ordinals.reinterpret_cast::<TimestampMicrosecondType>().with_timezone_opt(zone.clone())))
+        }
+        DataType::Float64 => Ok(Arc::new(ordinals.unary::<_, Float64Type>(ordinal_float))),
         float if float.is_floating() => cast(&ordinals.unary::<_, Float64Type>(ordinal_float), float),
         integer if integer.is_integer() => cast(&ordinals, integer),
         other => retype(&cast(&ordinals, &underlying_integer(other))?, other),

@@ -128,7 +128,8 @@ impl TableDef {
 
 /// The id that a part's column is marked with. A run's columns have none.
 pub fn field_id(field: &Field) -> Option<ColumnId> {
-    field.metadata().get(PARQUET_FIELD_ID_META_KEY)?.parse().ok()
+    // It is the only entry, so hashing the key would be slower.
+    field.metadata().iter().find(|(key, _)| *key == PARQUET_FIELD_ID_META_KEY)?.1.parse().ok()
 }
 
 /// Where a part has a column. One written before the column was added lacks it.

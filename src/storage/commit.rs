@@ -11,7 +11,6 @@ use tokio::sync::oneshot;
 
 use super::log::{Failure, Writer, record};
 use super::{Action, Edit, Snapshot, Storage};
-use crate::arrays::batch_bytes;
 use crate::error::{Error, ErrorKind, Result};
 
 /// Commits this many make a checkpoint due, however small they are.
@@ -108,7 +107,8 @@ impl Storage {
             };
             pieces().flat_map(|piece| piece.blocks()).for_each(|block| block.file.mark_committed());
             *self.current.lock() = Arc::clone(&latest);
-            let in_memory: usize = pieces().filter_map(|piece| piece.batch()).map(batch_bytes).sum();
+            let in_memory: usize =
+                pieces().filter(|piece| piece.batch().is_some()).map(|piece| piece.bytes as usize).sum();
             self.extend_tail(records.len(), in_memory.max(records.iter().map(|record| record.len()).sum()));
             if self.commits.receiver_count() > 0 {
                 accepted().for_each(|(request, (before, after))| {

@@ -36,7 +36,7 @@ pub struct Aggregation {
 impl Aggregation {
     pub fn new(feed: &Feed) -> Result<Self> {
         let keys = feed.layout.keys();
-        let groups = (!keys.is_empty()).then(|| Groups::new(keys)).transpose()?;
+        let groups = (!keys.is_empty()).then(|| Groups::new(keys));
         let aggregators =
             feed.layout.aggregates.iter().map(|aggregate| (aggregate.factory)()).collect::<Result<_, _>>()?;
         Ok(Self { groups, aggregators, group_count: 0 })
@@ -96,9 +96,10 @@ impl Aggregation {
         if self.group_count == 0 {
             return Ok(None);
         }
+        let is_sorted = self.group_count == 1 || self.groups.as_ref().is_some_and(Groups::are_sorted);
         let mut columns = self.groups.map(Groups::into_keys).transpose()?.unwrap_or_default();
         let mut order = Vec::new();
-        if self.group_count > 1 {
+        if !is_sorted {
             let encoded = keys::converter(feed.layout.keys())?.convert_columns(&columns)?;
             order.extend(
                 sorted(&encoded.iter().map(|key| key.data()).collect::<Vec<_>>()).map(|(group, _)| group as u64),

@@ -15,7 +15,7 @@ use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::functions_aggregate::all_default_aggregate_functions;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, lit};
-use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::expressions::{Column, Literal};
 use futures::FutureExt;
 use itertools::Itertools;
 
@@ -232,7 +232,13 @@ impl Compiler<'_> {
             .clone()
             .map_children(|child| dialect::simplify(self.state, child, &self.input).map(Transformed::yes))?
             .data;
-        let (factory, arguments, filter) = compile_call(&call, label, &self.input, self.state.execution_props())?;
+        let (factory, mut arguments, filter) = compile_call(&call, label, &self.input, self.state.execution_props())?;
+        if aggregate::state_kind(function) == Some(aggregate::StateKind::Count) {
+            // `count(*)` needs no column of ones.
+            arguments.retain(|argument| {
+                argument.downcast_ref::<Literal>().is_none_or(|constant| constant.value().is_null())
+            });
+        }
         Ok((AggregateInputs { arguments, filter, are_states: false }, factory))
     }
 

@@ -1,18 +1,20 @@
 //! Numbering the groups of rows.
 //!
-//! DataFusion's hash table is the one authority on which keys are equal. In front of it stands a memo:
+//! Past a first small batch in key order, DataFusion's hash table says which keys are equal. Before it stands a memo:
 //! each key column's values get small codes, and a row's codes together index an array of the groups
 //! already met. Only rows that the memo does not know are hashed and compared.
 
-use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
+use arrow::array::{Array, ArrayRef, AsArray, UInt32Array, new_empty_array};
 use arrow::compute::take_arrays;
-use arrow::datatypes::{DataType, Decimal128Type, FieldRef, Schema};
+use arrow::datatypes::{DataType, Decimal128Type, FieldRef, Fields, Schema};
 use datafusion::logical_expr::EmitTo;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use hashbrown::HashMap;
+use itertools::Itertools;
 
-use crate::arrays::{Numbering, has_ordinals, ordinals, vectorised};
+use super::ascending::group_ascending;
+use crate::arrays::{Numbering, has_ordinals, ordinals, retype, vectorised};
 use crate::error::Result;
 
 /// A smaller batch does not pay for a memo.
@@ -26,8 +28,16 @@ const MAX_HASHED_VALUES: usize = 1 << 15;
 const UNKNOWN: u32 = u32::MAX;
 const NULL_CODE: u32 = 0;
 
+enum Known {
+    Nothing,
+    /// The keys of the only batch so far.
+    Ascending(Vec<ArrayRef>),
+    Hashed(Box<dyn GroupValues>),
+}
+
 pub struct Groups {
-    values: Box<dyn GroupValues>,
+    keys: Fields,
+    known: Known,
     memo: Option<Memo>,
     /// A memo that overflowed is tried again once there are this many groups.
     retry_at: usize,
@@ -35,29 +45,48 @@ pub struct Groups {
 }
 
 impl Groups {
-    pub fn new(keys: &[FieldRef]) -> Result<Self> {
+    pub fn new(keys: &[FieldRef]) -> Self {
         let has_codes = |key: &FieldRef| {
             has_ordinals(key.data_type()) || matches!(key.data_type(), DataType::Utf8View | DataType::Decimal128(..))
         };
-        Ok(Self {
-            values: new_group_values(Schema::new(keys.to_vec()).into(), &GroupOrdering::None)?,
+        Self {
+            keys: keys.into(),
+            known: Known::Nothing,
             memo: None,
             retry_at: if keys.iter().all(has_codes) { 0 } else { usize::MAX },
             of_rows: Vec::new(),
-        })
+        }
     }
 
     pub fn count(&self) -> usize {
-        self.values.len()
+        match &self.known {
+            Known::Nothing => 0,
+            Known::Ascending(keys) => keys[0].len(),
+            Known::Hashed(values) => values.len(),
+        }
     }
 
     pub fn size(&self) -> usize {
-        self.values.size() + self.memo.as_ref().map_or(0, Memo::size)
+        match &self.known {
+            Known::Hashed(values) => values.size() + self.memo.as_ref().map_or(0, Memo::size),
+            _ => self.count() * self.keys.len() * size_of::<i64>(),
+        }
+    }
+
+    /// Whether the groups are known to be numbered in the order of their keys.
+    pub fn are_sorted(&self) -> bool {
+        matches!(self.known, Known::Ascending(_))
     }
 
     /// Each group's key.
-    pub fn into_keys(mut self) -> Result<Vec<ArrayRef>> {
-        Ok(self.values.emit(EmitTo::All)?)
+    pub fn into_keys(self) -> Result<Vec<ArrayRef>> {
+        Ok(match self.known {
+            Known::Nothing => self.keys.iter().map(|key| new_empty_array(key.data_type())).collect(),
+            Known::Ascending(keys) => {
+                keys.iter().zip(&self.keys).map(|(values, key)| retype(values, key.data_type())).try_collect()?
+            }
+            Known::Hashed(mut values) => values.emit(EmitTo::All)?,
+        })
     }
 
     /// The group of each row that was last assigned.
@@ -68,6 +97,25 @@ impl Groups {
     /// Finds each row's group, and numbers the new ones.
     pub fn assign(&mut self, keys: &[ArrayRef]) -> Result<()> {
         let (rows, groups) = (keys[0].len(), self.count());
+        if matches!(self.known, Known::Nothing)
+            && rows < MIN_ROWS
+            && let Some(distinct) = group_ascending(keys, &mut self.of_rows)?
+        {
+            self.known = Known::Ascending(distinct);
+            return Ok(());
+        }
+        let Known::Hashed(values) = &mut self.known else {
+            let mut values = new_group_values(Schema::new(self.keys.clone()).into(), &GroupOrdering::None)?;
+            if let Known::Ascending(earlier) = &self.known {
+                // One at a time, since the table need not number a batch's new keys in their order.
+                for group in 0..groups {
+                    values
+                        .intern(&earlier.iter().map(|key| key.slice(group, 1)).collect::<Vec<_>>(), &mut Vec::new())?;
+                }
+            }
+            self.known = Known::Hashed(values);
+            return self.assign(keys);
+        };
         if rows >= MIN_ROWS && groups >= self.retry_at {
             let memo = self.memo.get_or_insert_with(|| Memo::new(keys.len()));
             let limit = (SPARSENESS * (groups + rows)).max(FREE_SLOTS).clamp(memo.groups.len(), UNKNOWN as usize / 4);
@@ -77,7 +125,7 @@ impl Groups {
                 if self.of_rows.iter().fold(false, |any, group| any | (*group == UNKNOWN as usize)) {
                     let unknown = (0..rows as u32).filter(|row| self.of_rows[*row as usize] == UNKNOWN as usize);
                     let (unknown, mut found) = (UInt32Array::from_iter_values(unknown), Vec::new());
-                    self.values.intern(&take_arrays(keys, &unknown, None)?, &mut found)?;
+                    values.intern(&take_arrays(keys, &unknown, None)?, &mut found)?;
                     for (&row, group) in unknown.values().iter().zip(found) {
                         self.of_rows[row as usize] = group;
                         memo.groups[slots[row as usize] as usize] = u32::try_from(group).unwrap_or(UNKNOWN);
@@ -87,7 +135,7 @@ impl Groups {
             }
             (self.memo, self.retry_at) = (None, 4 * (groups + rows));
         }
-        Ok(self.values.intern(keys, &mut self.of_rows)?)
+        Ok(values.intern(keys, &mut self.of_rows)?)
     }
 }
 

@@ -9,6 +9,7 @@
 //! first state is always the group's row count.
 
 mod aggregation;
+mod ascending;
 mod builder;
 mod compiled;
 mod compose;

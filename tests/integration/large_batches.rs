@@ -112,6 +112,27 @@ async fn rows_bounds_and_groups_are_those_of_the_input() {
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn small_batches_in_key_order_group_as_any_others_do() {
+    let mut rng = StdRng::seed_from_u64(0);
+    for round in 0..rounds(40, 2000) {
+        let (db, stock) = (Database::in_memory().await.unwrap(), SessionContext::new());
+        let keys = COLUMNS.choose_multiple(&mut rng, 1 + round as usize % 2).copied().collect::<Vec<_>>();
+        let (present, keys) = (keys.join(" IS NOT NULL AND "), keys.join(", "));
+        let query = format!("SELECT {keys}, count(*), sum(id) FROM t GROUP BY {keys}");
+        run(&db, &format!("{TABLE}; CREATE VIEW v WITH (CONTINUOUS) AS {query}")).await;
+        stock.register_batch("input", rows(&mut rng, 0, 300)).unwrap();
+        let ascending = format!("SELECT * FROM input WHERE {present} IS NOT NULL ORDER BY {keys}");
+        let mut input = stock.sql(&ascending).await.unwrap().collect().await.unwrap();
+        db.append("t", input.clone()).await.unwrap();
+        // In a large insert, more batches follow the one that is in order.
+        input.extend(std::iter::repeat_n(rows(&mut rng, 300, 4000), 4 * (round as usize % 3 / 2)));
+        db.append("t", input).await.unwrap();
+        let (view, table) = (format!("SELECT * FROM v ORDER BY {keys}"), format!("{query} ORDER BY {keys}"));
+        assert!(run(&db, &view).await == run(&db, &table).await, "round {round}: {query}");
+    }
+}
+
 /// A condition on one column, or on two. Some hold for NULL.
 fn condition(rng: &mut StdRng) -> String {
     let (column, number) = (*["i", "l", "d", "x", "added"].choose(rng).unwrap(), rng.random_range(-8..20));

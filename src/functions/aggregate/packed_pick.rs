@@ -1,12 +1,12 @@
 //! The common case of [`super::pick`]: a time and a value that both have ordinals.
 //!
 //! The two are packed into one integer whose maximum is the winning row, so a row costs no branch.
-//! Rows with a NULL, and all states, go to the general aggregator, which also gives the state.
+//! Rows with a NULL, and all states, go to the general aggregator, whose form the state has.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray};
-use arrow::buffer::NullBuffer;
+use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::datatypes::DataType;
 use datafusion::error::Result;
 
@@ -17,6 +17,7 @@ const NO_ROW: i128 = i128::MIN;
 
 pub struct PackedPick {
     general: Box<dyn Aggregator>,
+    is_general_used: bool,
     /// The value's and the time's type, each with the mask that makes a greater ordinal win.
     columns: [(DataType, i64); 2],
     best: Vec<i128>,
@@ -26,7 +27,13 @@ impl PackedPick {
     /// Each column comes with whether its greatest wins.
     pub fn new(general: Box<dyn Aggregator>, value: (&DataType, bool), time: (&DataType, bool)) -> Self {
         let columns = [value, time].map(|(of, greatest)| (of.clone(), if greatest { 0 } else { -1 }));
-        Self { general, columns, best: Vec::new() }
+        Self { general, is_general_used: false, columns, best: Vec::new() }
+    }
+
+    fn general(&mut self) -> &mut dyn Aggregator {
+        self.is_general_used = true;
+        self.general.resize(self.best.len());
+        &mut *self.general
     }
 }
 
@@ -50,8 +57,7 @@ impl Aggregator for PackedPick {
                 (*best).max(i128::from(times[row] ^ time_mask) << 64 | i128::from((values[row] ^ value_mask) as u64));
         });
         let Some(packable) = packable else { return Ok(()) };
-        self.general.resize(self.best.len());
-        self.general.update(arguments, &rows.passing(Some(&arrow::compute::not(&packable)?)))
+        self.general().update(arguments, &rows.passing(Some(&arrow::compute::not(&packable)?)))
     }
 
     fn removal(&self) -> Removal {
@@ -59,12 +65,10 @@ impl Aggregator for PackedPick {
     }
 
     fn merge(&mut self, states: &[ArrayRef], rows: &Rows) -> Result<()> {
-        self.general.resize(self.best.len());
-        self.general.merge(states, rows)
+        self.general().merge(states, rows)
     }
 
     fn state(&mut self) -> Result<Vec<ArrayRef>> {
-        self.general.resize(self.best.len());
         let (groups, best): (Vec<usize>, Vec<i128>) =
             self.best.iter().copied().enumerate().filter(|(_, best)| *best != NO_ROW).unzip();
         if !groups.is_empty() {
@@ -76,12 +80,13 @@ impl Aggregator for PackedPick {
             )?;
             let times =
                 from_ordinals(best.iter().map(|best| (best >> 64) as i64 ^ time_mask).collect(), None, time_type)?;
-            self.general.merge(
-                &[values, times, Arc::new(BooleanArray::from(vec![true; groups.len()]))],
-                &Rows::grouped(&groups),
-            )?;
+            let packed = vec![values, times, Arc::new(BooleanArray::new(BooleanBuffer::new_set(groups.len()), None))];
+            if !self.is_general_used && groups.len() == self.best.len() {
+                return Ok(packed);
+            }
+            self.general().merge(&packed, &Rows::grouped(&groups))?;
         }
-        self.general.state()
+        self.general().state()
     }
 
     fn finish(&self, states: &[ArrayRef]) -> Result<ArrayRef> {

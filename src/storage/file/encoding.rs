@@ -17,11 +17,14 @@ use crate::error::{Error, Result, refuse};
 const SAMPLE_ROWS: usize = 8192;
 
 /// The schema as written. Parquet has no nanosecond interval, so those are stored as their 16 bytes.
-pub fn file_schema(schema: &Schema) -> SchemaRef {
+pub fn file_schema(schema: &SchemaRef) -> SchemaRef {
     let as_written = |leaf: &DataType| match leaf {
         DataType::Interval(IntervalUnit::MonthDayNano) => DataType::FixedSizeBinary(16),
         other => other.clone(),
     };
+    if schema.fields().iter().all(|field| map_leaf_types(field.data_type(), &as_written) == *field.data_type()) {
+        return Arc::clone(schema);
+    }
     let field =
         |field: &Arc<Field>| field.as_ref().clone().with_data_type(map_leaf_types(field.data_type(), &as_written));
     Arc::new(Schema::new(schema.fields().iter().map(field).collect::<Vec<_>>()))

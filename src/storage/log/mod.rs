@@ -3,6 +3,7 @@
 pub mod frame;
 pub mod record;
 mod replay;
+mod stream;
 mod writer;
 
 pub use replay::Replay;

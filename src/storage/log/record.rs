@@ -9,14 +9,13 @@
 
 use std::sync::Arc;
 
-use arrow::ipc::MetadataVersion;
 use arrow::ipc::reader::StreamReader;
-use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 use bytes::{Buf, BufMut};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::stream::Streams;
 use crate::catalog::Id;
 use crate::error::{Error, Result};
 use crate::storage::file::FileInfo;
@@ -48,12 +47,12 @@ pub struct Record {
 }
 
 pub fn encode(actions: &[Action], retired: Vec<(Uuid, u64)>) -> Result<Vec<u8>> {
-    let mut batches = Vec::new();
+    let mut streams = Streams::default();
     let actions = actions
         .iter()
-        .map(|action| action.map_pieces(|pieces| describe(pieces, &mut batches)))
+        .map(|action| action.map_pieces(|pieces| describe(pieces, &mut streams)))
         .collect::<Result<_>>()?;
-    let json = serde_json::to_vec(&Json { actions, retired }).map_err(Error::internal)?;
+    let (json, batches) = (serde_json::to_vec(&Json { actions, retired }).map_err(Error::internal)?, streams.bytes);
     let mut record = Vec::with_capacity(16 + json.len() + batches.len());
     record.put_u64_le(json.len() as u64);
     record.put_u64_le(batches.len() as u64);
@@ -62,16 +61,10 @@ pub fn encode(actions: &[Action], retired: Vec<(Uuid, u64)>) -> Result<Vec<u8>> 
     Ok(record)
 }
 
-fn describe(pieces: &Pieces, batches: &mut Vec<u8>) -> Result<Vec<PieceRecord>> {
+fn describe(pieces: &Pieces, streams: &mut Streams) -> Result<Vec<PieceRecord>> {
     let in_memory = pieces.iter().filter_map(|piece| piece.batch()).chunk_by(|batch| batch.schema_ref());
-    for (schema, mut alike) in &in_memory {
-        let mut stream = StreamWriter::try_new_with_options(
-            &mut *batches,
-            schema,
-            IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?,
-        )?;
-        alike.try_for_each(|batch| stream.write(batch))?;
-        stream.finish()?;
+    for (schema, alike) in &in_memory {
+        streams.add(schema, alike)?;
     }
     let record = |piece: &Arc<Piece>| {
         let by_file = piece.blocks().iter().chunk_by(|block| block.file.info);
