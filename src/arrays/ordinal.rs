@@ -92,8 +92,7 @@ fn underlying_integer(data_type: &DataType) -> DataType {
 
 /// Whether the type is, or contains, a float.
 pub fn has_floats(data_type: &DataType) -> bool {
-    super::map_leaf_types(data_type, &|leaf| if leaf.is_floating() { DataType::Null } else { leaf.clone() })
-        != *data_type
+    super::has_leaf_type(data_type, DataType::is_floating)
 }
 
 /// Makes floats that SQL calls equal have equal bits: one zero and one NaN.

@@ -22,6 +22,11 @@ pub fn map_leaf_types(data_type: &DataType, map: &dyn Fn(&DataType) -> DataType)
     }
 }
 
+/// Whether `test` holds for any type that [`map_leaf_types`] would map. It must not hold for `Null`.
+pub fn has_leaf_type(data_type: &DataType, test: impl Fn(&DataType) -> bool) -> bool {
+    map_leaf_types(data_type, &|leaf| if test(leaf) { DataType::Null } else { leaf.clone() }) != *data_type
+}
+
 /// Reads the array's buffers as another type of the same layout, such as a timestamp in another zone.
 pub fn retype(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
     fn relabel(data: ArrayData, to: &DataType) -> Result<ArrayData, ArrowError> {

@@ -94,6 +94,17 @@ impl Groups {
         &self.of_rows
     }
 
+    /// A new table, with the groups that were found without one.
+    fn hash_table(&self) -> Result<Box<dyn GroupValues>> {
+        let mut values = new_group_values(Schema::new(self.keys.clone()).into(), &GroupOrdering::None)?;
+        let Known::Ascending(keys) = &self.known else { return Ok(values) };
+        // One at a time, since the table need not number a batch's new keys in their order.
+        for group in 0..self.count() {
+            values.intern(&keys.iter().map(|key| key.slice(group, 1)).collect_vec(), &mut Vec::new())?;
+        }
+        Ok(values)
+    }
+
     /// Finds each row's group, and numbers the new ones.
     pub fn assign(&mut self, keys: &[ArrayRef]) -> Result<()> {
         let (rows, groups) = (keys[0].len(), self.count());
@@ -105,15 +116,7 @@ impl Groups {
             return Ok(());
         }
         let Known::Hashed(values) = &mut self.known else {
-            let mut values = new_group_values(Schema::new(self.keys.clone()).into(), &GroupOrdering::None)?;
-            if let Known::Ascending(earlier) = &self.known {
-                // One at a time, since the table need not number a batch's new keys in their order.
-                for group in 0..groups {
-                    values
-                        .intern(&earlier.iter().map(|key| key.slice(group, 1)).collect::<Vec<_>>(), &mut Vec::new())?;
-                }
-            }
-            self.known = Known::Hashed(values);
+            self.known = Known::Hashed(self.hash_table()?);
             return self.assign(keys);
         };
         if rows >= MIN_ROWS && groups >= self.retry_at {

@@ -11,20 +11,18 @@ use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
-use crate::arrays::{has_ordinals, map_leaf_types, ordinals, retype_batch, stable_hashes};
+use crate::arrays::{has_leaf_type, has_ordinals, map_leaf_types, ordinals, retype_batch, stable_hashes};
 use crate::error::{Error, Result, refuse};
 
 const SAMPLE_ROWS: usize = 8192;
 
 /// The schema as written. Parquet has no nanosecond interval, so those are stored as their 16 bytes.
 pub fn file_schema(schema: &SchemaRef) -> SchemaRef {
-    let as_written = |leaf: &DataType| match leaf {
-        DataType::Interval(IntervalUnit::MonthDayNano) => DataType::FixedSizeBinary(16),
-        other => other.clone(),
-    };
-    if schema.fields().iter().all(|field| map_leaf_types(field.data_type(), &as_written) == *field.data_type()) {
+    let is_interval = |leaf: &DataType| *leaf == DataType::Interval(IntervalUnit::MonthDayNano);
+    if !schema.fields().iter().any(|field| has_leaf_type(field.data_type(), is_interval)) {
         return Arc::clone(schema);
     }
+    let as_written = |leaf: &DataType| if is_interval(leaf) { DataType::FixedSizeBinary(16) } else { leaf.clone() };
     let field =
         |field: &Arc<Field>| field.as_ref().clone().with_data_type(map_leaf_types(field.data_type(), &as_written));
     Arc::new(Schema::new(schema.fields().iter().map(field).collect::<Vec<_>>()))
@@ -47,8 +45,7 @@ pub fn check_storable(name: &str, data_type: &DataType) -> Result<()> {
                 DataType::Union(..) | DataType::RunEndEncoded(..) | DataType::ListView(_) | DataType::LargeListView(_)
             )
         };
-        if map_leaf_types(data_type, &|leaf| if unwritable(leaf) { DataType::Null } else { leaf.clone() }) != *data_type
-        {
+        if has_leaf_type(data_type, unwritable) {
             refuse!("Parquet has no such type");
         }
         let schema = Arc::new(Schema::new(vec![Field::new("value", data_type.clone(), true)]));

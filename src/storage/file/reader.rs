@@ -116,11 +116,12 @@ impl DataFile {
     /// `before`, and then the spans that hold `range`, which starts with one. The footer must have been read.
     pub(super) fn read_on(&self, open: &File, before: &[u8], range: Range<u64>) -> Result<Bytes> {
         let footer = self.footer.get().ok_or_else(|| Error::internal("a block was read before its footer"))?;
-        let bytes = read_after(before, open, &self.spans_of(&range)).map_err(|error| match error.kind() {
+        let spans = self.spans_of(&range);
+        let bytes = read_after(before, open, &spans).map_err(|error| match error.kind() {
             std::io::ErrorKind::UnexpectedEof => self.damaged("it is cut short"),
             _ => Error::new(ErrorKind::Storage, format!("{}: {error}", self.files.store().describe(&self.name()))),
         })?;
-        self.verify(footer, &self.spans_of(&range), &bytes[before.len()..]).map(|()| bytes.into())
+        self.verify(footer, &spans, &bytes[before.len()..]).map(|()| bytes.into())
     }
 
     async fn read_verified(&self, resident: Option<&File>, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
